@@ -1,0 +1,1 @@
+"""Making a ViLaMR from pretrained parts."""

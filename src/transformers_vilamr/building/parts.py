@@ -1,0 +1,106 @@
+"""Loading pretrained parts, and joining their weights into one model."""
+
+import dataclasses
+import difflib
+import os
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.models import load_model_config_from_hf
+from timm.models._hub import load_model_config_from_path
+from transformers import GenerationConfig, PreTrainedModel, logging
+
+from ..model.configuration_vilamr import ViLaMRConfig
+from ..model.connector import ViLaMRConnector
+from ..model.modeling_vilamr import ViLaMRForConditionalGeneration
+
+Name = str | os.PathLike[str]
+Weights = dict[str, torch.Tensor]
+
+DEFAULT_CONV_TOWER = "timm/convnext_tiny.fb_in22k_ft_in1k"
+
+
+@dataclasses.dataclass
+class ConvTower:
+    """A pretrained ConvNeXt, and the `ViLaMRConfig` fields that rebuild it."""
+
+    model: torch.nn.Module
+    config_fields: dict[str, Any]
+
+
+def load_conv_tower(name: Name) -> ConvTower:
+    """Load a ConvNeXt by Hub id, by timm's own name for it, or from a folder in timm's format."""
+    name = os.fspath(name).removeprefix("hf-hub:")
+    if Path(name).is_dir():
+        source, (_, architecture, model_args) = f"local-dir:{name}", load_model_config_from_path(name)
+    else:
+        name = name if "/" in name else f"timm/{name}"
+        source, (_, architecture, model_args) = f"hf-hub:{name}", load_model_config_from_hf(name)
+    model = timm.create_model(source, pretrained=True)
+    if not isinstance(model, timm.models.ConvNeXt):
+        raise ValueError(f"The conv tower must be a timm ConvNeXt, but '{name}' is a {type(model).__name__}.")
+    model_args.pop("num_classes", None)
+    return ConvTower(model, {"conv_architecture": architecture, "conv_model_args": model_args or None})
+
+
+def load_complete(auto_class: Any, name: Name, **kwargs: Any) -> PreTrainedModel:
+    """`from_pretrained`, except that a missing weight is an error and not a random one."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # The load report would list every layer that is left out on purpose.
+    try:
+        model, report = auto_class.from_pretrained(name, output_loading_info=True, **kwargs)
+    finally:
+        logging.set_verbosity(verbosity)
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"'{name}' lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}.")
+    return model
+
+
+def check_config_options(options: dict[str, Any]) -> None:
+    """Refuse a misspelt option, which a Transformers config would keep and ignore."""
+    known = [field.name for field in dataclasses.fields(ViLaMRConfig)]
+    for option in options:
+        if option not in known:
+            [nearest] = difflib.get_close_matches(option, known, n=1, cutoff=0)
+            raise ValueError(f"`{option}` is not an option of `ViLaMRConfig`. Did you mean `{nearest}`?")
+
+
+def join_parts(
+    config: ViLaMRConfig,
+    vision_tower: torch.nn.Module,
+    conv_tower: ConvTower,
+    language_model: PreTrainedModel,
+    lm_head: torch.nn.Module,
+    generation_config: GenerationConfig,
+) -> ViLaMRForConditionalGeneration:
+    """Build a model that takes over the parts' weights, with a freshly initialised connector."""
+    parts = {
+        "model.vision_tower": vision_tower,
+        "model.conv_tower": conv_tower.model,
+        "model.connector": _initial_connector(config, conv_tower),
+        "model.language_model": language_model,
+        "lm_head": lm_head,
+    }
+    weights = {f"{name}.{key}": value for name, part in parts.items() for key, value in part.state_dict().items()}
+    with torch.device("meta"):
+        needed = ViLaMRForConditionalGeneration(config).state_dict()
+    model = ViLaMRForConditionalGeneration.from_pretrained(
+        None, config=config, state_dict={key: weights[key] for key in needed}, dtype=language_model.dtype
+    )
+    # The model exists nowhere yet, so no adapter may name it as its base.
+    model.name_or_path = model.config.name_or_path = ""
+    model.generation_config = generation_config
+    model.generation_config._from_model_config = False
+    # A generated placeholder would have no image behind it.
+    model.generation_config.suppress_tokens = [*(generation_config.suppress_tokens or []), config.image_token_id]
+    return model
+
+
+def _initial_connector(config: ViLaMRConfig, conv_tower: ConvTower) -> ViLaMRConnector:
+    conv_size = conv_tower.model.feature_info[config.conv_num_stages - 1]["num_chs"]
+    connector = ViLaMRConnector(config, config.vision_config.hidden_size, conv_size)
+    if connector.prefix is not None:
+        torch.nn.init.trunc_normal_(connector.prefix, std=config.initializer_range)
+    return connector

@@ -1,0 +1,1 @@
+"""The record, and its way from a file to tokens."""

@@ -1,0 +1,1 @@
+"""Answering, with or without Chain-of-Description."""

@@ -1,0 +1,185 @@
+"""`generate` and `describe`."""
+
+import contextlib
+import dataclasses
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, ProcessorMixin, logging
+
+from ..data.messages import description_request
+from ..data.prompts import Prompts, Strategy
+from ..data.record import Record, row_name, to_record
+from . import sampling
+from .engine import Engine
+from .local import LocalModel
+from .plain import PlainBackend
+from .strategies import Planner, Reply, Stage, media_identity
+from .turns import Backend, Completion, Turn, TurnQueue
+from .unpadded import can_run_unpadded
+
+Examples = Iterable[Mapping[str, Any]]
+
+_DEFAULT_DESCRIPTION_TOKENS = 256
+
+
+def generate(
+    model: PreTrainedModel,
+    processor: ProcessorMixin | None,
+    examples: Examples,
+    strategy: Strategy | None = None,
+    *,
+    max_new_tokens: int = 512,
+    max_description_tokens: int = _DEFAULT_DESCRIPTION_TOKENS,
+    prompts: Prompts | None = None,
+    confidence_threshold: float = 0.8,
+    batch_size: int | None = None,
+    seed: int | None = None,
+    on_text: Callable[[Stage, str], None] | None = None,
+    **generation_options: Any,
+) -> list[Reply]:
+    """
+    Answer each example, and return the replies in the same order.
+
+    Args:
+        model: A ViLaMR, or any Transformers model for images or audio, with or without PEFT.
+        processor: The model's processor.
+        examples: Records, as dicts or as a `datasets.Dataset`.
+        strategy: `"direct"`, `"cot"` (reason first), `"cod"` (describe first), `"cod+cot"` or `"auto"`. Defaults to the
+            one that the model was tuned for, or else to `"cod"`.
+        max_new_tokens: The limit for each reply.
+        max_description_tokens: The limit for each description.
+        prompts: Defaults to the ones that the model was tuned with.
+        confidence_threshold: `"auto"` keeps a direct answer that is at least this probable.
+        batch_size: The most rows that run together. By default it follows the free memory.
+        seed: For sampling. Defaults to a draw from PyTorch's generator, so `set_seed` works too.
+        on_text: Called with `"description"` or `"reply"` and each new piece of text. For one example.
+        generation_options: Fields of `GenerationConfig`. Decoding is greedy unless one of them asks for sampling.
+    """
+    records = _to_records(examples)
+    if on_text and len(records) > 1:
+        raise ValueError("`on_text` streams one example, but there are several.")
+    if min(max_new_tokens, max_description_tokens, batch_size or 1) < 1:
+        raise ValueError("`max_new_tokens`, `max_description_tokens` and `batch_size` must be at least 1.")
+    if not 0 <= confidence_threshold <= 1:
+        raise ValueError(f"`confidence_threshold` is a probability, so it cannot be {confidence_threshold}.")
+    prompts = prompts or Prompts.from_processor(processor)
+    replies: dict[int, Reply] = {}
+
+    with _open_backend(model, processor, batch_size, generation_options) as backend, _progress(len(records)) as bar:
+
+        def collect(index: int, reply: Reply) -> None:
+            replies[index] = reply
+            bar.update()
+
+        planner = Planner(
+            records=records,
+            prompts=dataclasses.replace(prompts, strategy=strategy or prompts.strategy),
+            max_new_tokens=max_new_tokens,
+            max_description_tokens=max_description_tokens,
+            confidence_threshold=confidence_threshold,
+            seed=_seed_or_draw(seed, generation_options),
+            on_reply=collect,
+            on_text=on_text,
+        )
+        backend.run(TurnQueue(planner.turns(planner.check(backend))))
+    return [replies[index] for index in range(len(records))]
+
+
+def describe(
+    model: PreTrainedModel,
+    processor: ProcessorMixin | None,
+    examples: Examples,
+    *,
+    max_description_tokens: int = _DEFAULT_DESCRIPTION_TOKENS,
+    prompts: Prompts | None = None,
+    batch_size: int | None = None,
+    seed: int | None = None,
+    **generation_options: Any,
+) -> list[Record]:
+    """
+    The examples as records with their `description` filled in: the first turn of Chain-of-Description alone.
+
+    Give the result to `generate` to answer with a stronger model's descriptions, or save it for another run. A
+    description that a record has already is kept. The arguments are those of `generate`.
+    """
+    records = list(_to_records(examples))
+    prompts = prompts or Prompts.from_processor(processor)
+    seeds = random.Random(_seed_or_draw(seed, generation_options))
+    with _open_backend(model, processor, batch_size, generation_options) as backend:
+        groups: dict[object, list[int]] = {}
+        for index, record in enumerate(records):
+            try:
+                if record["description"] is None and (identity := media_identity(record, with_description=False)):
+                    backend.check(description_request(record, prompts), 0)
+                    groups.setdefault(identity, []).append(index)
+            except ValueError as error:
+                raise ValueError(f"{row_name(index, record['id'])}: {error}") from None
+
+        def turn_for(rows: list[int]) -> Turn:
+            def store(completion: Completion) -> list[Turn]:
+                for index in rows:
+                    records[index]["description"] = completion.text
+                bar.update()
+                return []
+
+            record = records[rows[0]]
+            messages, name = description_request(record, prompts), row_name(rows[0], record["id"])
+            return Turn(messages, max_description_tokens, store, name, seeds.getrandbits(32))
+
+        with _progress(len(groups)) as bar:
+            backend.run(TurnQueue(map(turn_for, groups.values())))
+    return records
+
+
+class _LazyRecords(Sequence[Record]):
+    """A data set's rows, read on demand so that embedded media need not fit in memory."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        return to_record(self._dataset[index], index)
+
+
+def _to_records(examples: Examples) -> Sequence[Record]:
+    if isinstance(examples, Mapping | str):
+        raise ValueError("`examples` must be a list of records, or what `load_examples` returns.")
+    if hasattr(examples, "features") and hasattr(examples, "__len__"):
+        from ..data.loading import load_examples  # `datasets` is slow to import, but this caller has done so.
+
+        return _LazyRecords(load_examples(examples))
+    return [to_record(row, position) for position, row in enumerate(examples)]
+
+
+@contextlib.contextmanager
+def _open_backend(
+    model: PreTrainedModel, processor: ProcessorMixin | None, batch_size: int | None, options: dict[str, Any]
+) -> Iterator[Backend]:
+    local = LocalModel(model, processor, options)
+    training_modules = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        if can_run_unpadded(model) and sampling.is_supported(local.config):
+            yield Engine(local, batch_size)
+        else:
+            yield PlainBackend(local, batch_size)
+    finally:
+        for module in training_modules:
+            module.training = True
+
+
+def _seed_or_draw(seed: int | None, options: dict[str, Any]) -> int:
+    if seed is not None:
+        return seed
+    # A greedy call, as in evaluation during training, must leave the generator as it is.
+    return int(torch.randint(2**31, ())) if options else 0
+
+
+def _progress(total: int) -> Any:
+    return logging.tqdm(total=total, desc="Generating", delay=5, leave=False, disable=total < 2)

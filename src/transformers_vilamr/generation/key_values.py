@@ -1,0 +1,117 @@
+"""The engine's cache: one slot for each running row, written in place."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional as F
+
+# Growing copies the cache, so it happens once in this many tokens.
+_GROWTH = 128
+
+# One row's keys and values: for each layer, (2, heads, tokens, head size).
+Snapshot = list[torch.Tensor]
+
+
+class KeyValueCache:
+    def __init__(self) -> None:
+        self._layers: dict[int, torch.Tensor] = {}  # (2, slots, heads, tokens, head size)
+
+    def layer(self, index: int, like: torch.Tensor, slots: int, tokens: int) -> torch.Tensor:
+        """The layer's storage, with room for this many slots and tokens. `like` is (..., heads, tokens, head size)."""
+        old = self._layers.get(index)
+        old_slots, old_tokens = (0, 0) if old is None else (old.shape[1], old.shape[3])
+        if old is not None and slots <= old_slots and tokens <= old_tokens:
+            return old
+        slots = old_slots if slots <= old_slots else slots + slots // 4
+        tokens = max(old_tokens, -(-tokens // _GROWTH) * _GROWTH)
+        # Zeros, since a masked-out NaN would still poison the softmax.
+        new = like.new_zeros(2, slots, like.shape[-3], tokens, like.shape[-1])
+        if old is not None:
+            new[:, :old_slots, :, :old_tokens] = old
+        self._layers[index] = new
+        return new
+
+    def save(self, slot: int, tokens: int) -> Snapshot:
+        return [layer[:, slot, :, :tokens].clone() for layer in self._layers.values()]
+
+    def restore(self, slot: int, snapshot: Snapshot, tokens: int) -> None:
+        for index, saved in enumerate(snapshot):
+            self.layer(index, saved, slot + 1, tokens)[:, slot, :, :tokens] = saved[:, :, :tokens]
+
+    def move(self, source: int, target: int, tokens: int) -> None:
+        for layer in self._layers.values():
+            layer[:, target, :, :tokens] = layer[:, source, :, :tokens]
+
+
+@dataclasses.dataclass
+class Span:
+    """The tokens that one row feeds in a step."""
+
+    start: int
+    count: int
+
+
+class _Block:
+    """Rows in neighbouring slots, whose queries are padded to one length and attend in one call."""
+
+    def __init__(self, first_slot: int, spans: Sequence[Span], device: torch.device) -> None:
+        self.slots = slice(first_slot, first_slot + len(spans))
+        self.num_tokens = sum(span.count for span in spans)
+        self.key_length = max(span.start + span.count for span in spans)
+        starts, counts = torch.tensor([(span.start, span.count) for span in spans]).T.unsqueeze(-1)
+        columns = torch.arange(max(span.count for span in spans))
+        is_real = columns < counts
+        self.is_padded = not is_real.all()
+        # A padding query repeats its row's last one, and its output is dropped.
+        offsets = torch.minimum(columns, counts - 1)
+        self.query_positions = (starts + offsets).to(device)  # (rows, queries)
+        self.query_index = (counts.cumsum(0) - counts + offsets).flatten().to(device)
+        self.real_index = is_real.flatten().nonzero().squeeze(1).to(device)
+        self.token_slots = torch.arange(first_slot, self.slots.stop).repeat_interleave(counts[:, 0]).to(device)
+        self.token_positions = (starts + offsets)[is_real].to(device)
+        self._mask: torch.Tensor | None = None
+
+    def attend(self, query: torch.Tensor, storage: torch.Tensor, scale: float | None) -> torch.Tensor:
+        """(tokens, heads, head size) -> the same"""
+        keys, values = storage[:, self.slots, :, : self.key_length]
+        rows, key_heads, _, head_size = keys.shape
+        groups = query.shape[1] // key_heads
+        if self.is_padded:
+            query = query[self.query_index]
+        # Heads that share their keys become more queries of one head, so the keys are not repeated.
+        query = query.reshape(rows, -1, key_heads, groups, head_size).transpose(1, 2).flatten(2, 3)
+        output = F.scaled_dot_product_attention(query, keys, values, self._causal_mask(query, groups), scale=scale)
+        output = output.unflatten(2, (-1, groups)).transpose(1, 2).reshape(-1, key_heads * groups, head_size)
+        return output[self.real_index] if self.is_padded else output
+
+    def _causal_mask(self, query: torch.Tensor, groups: int) -> torch.Tensor:
+        if self._mask is None:
+            # CUDA's kernel would copy, in every layer, a mask whose rows are not aligned.
+            key_positions = torch.arange(-(-self.key_length // 16) * 16, device=query.device)
+            is_hidden = key_positions > self.query_positions.repeat_interleave(groups, dim=1)[:, None, :, None]
+            self._mask = query.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)[..., : self.key_length]
+        return self._mask
+
+
+class CachedAttention:
+    """One step's `Attend`: stores the new keys and values, then lets each row attend to its own slot."""
+
+    def __init__(self, cache: KeyValueCache, blocks: Sequence[Sequence[Span]], device: torch.device) -> None:
+        self._cache = cache
+        self._blocks: list[_Block] = []
+        for spans in filter(None, blocks):
+            self._blocks.append(_Block(self._blocks[-1].slots.stop if self._blocks else 0, spans, device))
+        self._slots = torch.cat([block.token_slots for block in self._blocks])
+        self._positions = torch.cat([block.token_positions for block in self._blocks])
+        self._key_length = max(block.key_length for block in self._blocks)
+
+    def __call__(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, _: float
+    ) -> torch.Tensor:
+        storage = self._cache.layer(layer, value, self._blocks[-1].slots.stop, self._key_length)
+        # Under autocast, rotary embeddings leave the keys and queries in a wider type than the values.
+        storage[:, self._slots, :, self._positions] = torch.cat([key.to(value.dtype), value]).permute(2, 0, 1, 3)
+        queries = query[0].to(value.dtype).transpose(0, 1).split([block.num_tokens for block in self._blocks])
+        outputs = [block.attend(part, storage, scale) for block, part in zip(self._blocks, queries, strict=True)]
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).unsqueeze(0)

@@ -1,0 +1,86 @@
+"""The back end for what the engine cannot run: Transformers' own `generate` on left-padded batches."""
+
+import copy
+
+import torch
+from accelerate.utils.memory import should_reduce_batch_size
+
+from ..data.messages import media_parts
+from ..data.tokenization import Message
+from .local import LocalModel
+from .turns import Completion, Turn, TurnQueue
+
+_DEFAULT_BATCH_SIZE = 16
+
+
+class PlainBackend:
+    def __init__(self, local: LocalModel, batch_size: int | None = None) -> None:
+        self.local = local
+        self.batch_size = batch_size or _DEFAULT_BATCH_SIZE
+
+    def check(self, messages: list[Message], reserved_tokens: int) -> None:
+        self.local.check(messages, reserved_tokens)
+
+    def run(self, queue: TurnQueue) -> None:
+        while batch := self._next_batch(queue):
+            try:
+                completions = self._generate(batch)
+            except Exception as error:
+                if len(batch) == 1 or not should_reduce_batch_size(error):
+                    raise
+                self.batch_size = len(batch) // 2
+                queue.put_back(batch)
+                continue
+            for turn, completion in zip(batch, completions, strict=True):
+                if turn.on_text:
+                    turn.on_text(completion.text)
+                queue.complete(turn, completion)
+
+    def _next_batch(self, queue: TurnQueue) -> list[Turn]:
+        batch: list[Turn] = []
+        while len(batch) < self.batch_size and (turn := queue.pop()):
+            if turn.max_new_tokens == 0:
+                queue.complete(turn, self.local.completion([], None))
+            elif batch and turn.max_new_tokens != batch[0].max_new_tokens:
+                queue.put_back([turn])
+                break
+            else:
+                batch.append(turn)
+        return batch
+
+    def _generate(self, batch: list[Turn]) -> list[Completion]:
+        local, model = self.local, self.local.model
+        inputs = local.media.processor(
+            **local.chat.for_processor(
+                [local.chat.render(turn.messages, add_generation_prompt=True) for turn in batch]
+            ),
+            **local.media.processor_arguments([media_parts(turn.messages) for turn in batch]),
+            padding=True,
+            padding_side="left",
+            return_tensors="pt",
+        ).to(model.device, model.dtype)
+        prompt_length = inputs["input_ids"].shape[1]
+        if len(batch) > 1 and local.room_for_reply(prompt_length, batch[0].max_new_tokens) < batch[0].max_new_tokens:
+            # The context's end would cut the short rows off together with the longest.
+            return [completion for turn in batch for completion in self._generate([turn])]
+
+        config = copy.deepcopy(local.config)
+        config.update(
+            max_new_tokens=local.room_for_reply(prompt_length, batch[0].max_new_tokens),
+            pad_token_id=local.chat.tokenizer.pad_token_id,
+            output_logits=any(turn.needs_logprobs for turn in batch),
+            return_dict_in_generate=True,
+        )
+        with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+            torch.manual_seed(batch[0].seed)
+            output = model.generate(**inputs, generation_config=config, tokenizer=local.chat.tokenizer)
+
+        logprobs = None
+        if config.output_logits:
+            beams = getattr(output, "beam_indices", None)
+            logprobs = model.compute_transition_scores(output.sequences, output.logits, beams, normalize_logits=True)
+        completions = []
+        for row, ids in enumerate(output.sequences[:, prompt_length:].tolist()):
+            end = next((index + 1 for index, token in enumerate(ids) if token in config.eos_token_id), len(ids))
+            completions.append(local.completion(ids[:end], None if logprobs is None else logprobs[row].tolist()))
+        return completions

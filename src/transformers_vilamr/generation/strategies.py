@@ -1,0 +1,226 @@
+"""The strategies, as turns that lead to other turns."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+import xxhash
+
+from .. import media
+from ..data.messages import description_request, has_media, to_messages
+from ..data.prompts import Prompts, Strategy
+from ..data.record import Record, row_name
+from ..data.tokenization import Message
+from .answers import extract_answer, extract_choice
+from .turns import Backend, Completion, FinishReason, Turn
+
+Stage = Literal["description", "reply"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reply:
+    """
+    The outcome for one example.
+
+    Attributes:
+        id: The example's.
+        strategy: The path that was taken. Under `auto`, or with nothing to describe, it is not the one asked for.
+        description: What Chain-of-Description saw before the question. None without it.
+        text: The whole reply to the question.
+        answer: The final answer without the reasoning; the letter if there are choices. None if it cannot be read.
+        choice: The chosen letter. None for an open question, or if the reply names no option.
+        new_tokens: Tokens generated for the question, with those of a first try under `auto`.
+        description_tokens: Tokens generated for the description, which examples with the same media share.
+        finish_reason: `"stop"`, or `"length"` if the reply was cut off.
+        description_finish_reason: The same for a generated description.
+        confidence: Under `auto`, the probability of the direct answer.
+    """
+
+    id: str
+    strategy: Strategy
+    description: str | None
+    text: str
+    answer: str | None
+    choice: str | None
+    new_tokens: int
+    description_tokens: int
+    finish_reason: FinishReason
+    description_finish_reason: FinishReason | None
+    confidence: float | None
+
+
+@dataclasses.dataclass(kw_only=True)
+class Planner:
+    """Turns records into turns, and their completions into replies."""
+
+    records: Sequence[Record]
+    prompts: Prompts
+    max_new_tokens: int
+    max_description_tokens: int
+    confidence_threshold: float
+    seed: int
+    on_reply: Callable[[int, Reply], None]
+    on_text: Callable[[Stage, str], None] | None = None
+
+    def __post_init__(self) -> None:
+        strategy = self.prompts.strategy
+        self._describes = strategy in ("cod", "cod+cot", "auto")
+        self._reasons = strategy in ("cot", "cod+cot", "auto")
+        self._first_tries: dict[int, tuple[Completion, float]] = {}
+
+    def check(self, backend: Backend) -> list[list[int]]:
+        """Refuse a bad row before any work. Returns the rows in groups that can share their media's turn."""
+        groups: dict[object, list[int]] = {}
+        for index, record in enumerate(self.records):
+            try:
+                if not record["question"].strip():
+                    raise ValueError("it has no `question`.")
+                description = (record["description"] or "") if self._describes and has_media(record) else None
+                messages = to_messages(record, self.prompts, reason=self._reasons, description=description)
+                backend.check(messages, self.max_description_tokens if description == "" else 0)
+                groups.setdefault(media_identity(record, self._describes) or index, []).append(index)
+            except ValueError as error:
+                raise ValueError(f"{row_name(index, record['id'])}: {error}") from None
+        return list(groups.values())
+
+    def turns(self, groups: list[list[int]]) -> Iterator[Turn]:
+        for rows in groups:
+            if self.prompts.strategy == "auto":
+                yield from self._share_media(rows, self._try_directly)
+            else:
+                yield from self._answer_all(rows, None)
+
+    def description_turn(
+        self, index: int, then: Callable[[Completion], Sequence[Turn]], context: object = None
+    ) -> Turn:
+        messages = description_request(self.records[index], self.prompts)
+        return self._turn(index, "description", messages, self.max_description_tokens, then, context, keep_context=True)
+
+    def _answer_all(self, rows: list[int], context: object) -> Sequence[Turn]:
+        record = self.records[rows[0]]
+        if self._describes and has_media(record) and record["description"] is None:
+
+            def ask_questions(description: Completion) -> list[Turn]:
+                return [self._answer(index, description.context, description) for index in rows]
+
+            return [self.description_turn(rows[0], ask_questions, context)]
+        return self._share_media(rows, lambda rows, context: [self._answer(row, context) for row in rows], context)
+
+    def _share_media(
+        self, rows: list[int], then: Callable[[list[int], object], Sequence[Turn]], context: object = None
+    ) -> Sequence[Turn]:
+        """Read what the rows' chats have in common once, ahead of their questions."""
+        record, is_auto = self.records[rows[0]], self.prompts.strategy == "auto"
+        if context is not None or not has_media(record) or (len(rows) == 1 and not is_auto):
+            return then(rows, context)
+        description = record["description"] if self._describes and not is_auto else None
+        opening = to_messages(record, self.prompts, reason=False, description=description)
+        return [self._turn(rows[0], "reply", opening, 0, lambda read: then(rows, read.context), keep_context=True)]
+
+    def _try_directly(self, rows: list[int], context: object) -> list[Turn]:
+        """The unsure rows wait for the others, so that one description serves them all."""
+        pending, unsure = set(rows), []
+
+        def turn_for(index: int) -> Turn:
+            def judge(completion: Completion) -> Sequence[Turn]:
+                reply = self._reply(index, completion, described=False, reasoned=False)
+                confidence = _answer_probability(completion, reply)
+                if confidence >= self.confidence_threshold:
+                    if self.on_text:
+                        self.on_text("reply", reply.text)
+                    self.on_reply(index, dataclasses.replace(reply, confidence=confidence))
+                else:
+                    self._first_tries[index] = (completion, confidence)
+                    unsure.append(index)
+                pending.remove(index)
+                return self._answer_all(sorted(unsure), context) if unsure and not pending else []
+
+            messages = to_messages(self.records[index], self.prompts, reason=False)
+            turn = self._turn(index, "reply", messages, self.max_new_tokens, judge, context)
+            return dataclasses.replace(turn, needs_logprobs=True, on_text=None)
+
+        return [turn_for(index) for index in rows]
+
+    def _answer(self, index: int, context: object, generated: Completion | None = None) -> Turn:
+        record = self.records[index]
+        described = self._describes and has_media(record)
+        description = (generated.text if generated else record["description"]) if described else None
+
+        def deliver(completion: Completion) -> list[Turn]:
+            reply = dataclasses.replace(
+                self._reply(index, completion, described, self._reasons), description=description
+            )
+            if generated:
+                reply = dataclasses.replace(
+                    reply, description_tokens=generated.num_tokens, description_finish_reason=generated.finish_reason
+                )
+            if index in self._first_tries:
+                first_try, confidence = self._first_tries.pop(index)
+                reply = dataclasses.replace(
+                    reply, new_tokens=reply.new_tokens + first_try.num_tokens, confidence=confidence
+                )
+            self.on_reply(index, reply)
+            return []
+
+        messages = to_messages(record, self.prompts, reason=self._reasons, description=description)
+        return self._turn(index, "reply", messages, self.max_new_tokens, deliver, context)
+
+    def _turn(
+        self,
+        index: int,
+        stage: Stage,
+        messages: list[Message],
+        max_new_tokens: int,
+        then: Callable[[Completion], Sequence[Turn]],
+        context: object = None,
+        keep_context: bool = False,
+    ) -> Turn:
+        record_id, on_text = self.records[index]["id"], self.on_text
+        return Turn(
+            messages=messages,
+            max_new_tokens=max_new_tokens,
+            then=then,
+            row_name=row_name(index, record_id),
+            # A seed for each turn, so that a sample does not depend on what shares its batch.
+            seed=xxhash.xxh32_intdigest(f"{self.seed} {record_id} {stage}".encode()),
+            context=context,
+            keep_context=keep_context,
+            on_text=(lambda text: on_text(stage, text)) if on_text else None,
+        )
+
+    def _reply(self, index: int, completion: Completion, described: bool, reasoned: bool) -> Reply:
+        record = self.records[index]
+        choice = extract_choice(completion.text, record["choices"]) if record["choices"] else None
+        cut_off = completion.finish_reason == "length"
+        paths: list[Strategy] = ["cod", "cod+cot"] if described else ["direct", "cot"]
+        return Reply(
+            id=record["id"],
+            strategy=paths[reasoned],
+            description=None,
+            text=completion.text,
+            answer=choice if record["choices"] else extract_answer(completion.text, reasoned=reasoned, cut_off=cut_off),
+            choice=choice,
+            new_tokens=completion.num_tokens,
+            description_tokens=0,
+            finish_reason=completion.finish_reason,
+            description_finish_reason=None,
+            confidence=None,
+        )
+
+
+def media_identity(record: Record, with_description: bool) -> tuple[object, ...] | None:
+    """Equal for records whose first turn of Chain-of-Description is the same. None if there is nothing to describe."""
+    if not has_media(record):
+        return None
+    keys = tuple(media.content_key(source) for source in (*record["images"], *record["audios"]))
+    return keys, record["system"], *record["image_marks"], with_description and record["description"]
+
+
+def _answer_probability(completion: Completion, reply: Reply) -> float:
+    """For a choice, the probability of its letter alone: doubt about the wording is no doubt about the answer."""
+    if reply.answer is None or completion.finish_reason == "length" or not completion.token_logprobs:
+        return 0.0
+    letter = [logprob for text, logprob in completion.token_logprobs if re.sub(r"\W", "", text) == reply.choice]
+    return math.exp(letter[-1] if letter else sum(logprob for _, logprob in completion.token_logprobs))

@@ -1,0 +1,91 @@
+"""Running several rows through a model as one sequence without padding, with attention supplied by the caller."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface, PreTrainedModel
+
+from ..data.media_inputs import Tensors
+
+# (layer, query, key, value, scale, dropout) -> (1, tokens, heads, head size). Inputs are (1, heads, tokens, head size).
+Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float | None, float], torch.Tensor]
+
+_IMPLEMENTATION = "vilamr_unpadded"
+# Models known to put media features in place of placeholders, and otherwise to leave the sequence to a causal decoder.
+_MODEL_TYPES = {"vilamr", "idefics3", "smolvlm", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen2_audio"}
+# Settings with which a decoder's attention is more than a softmax over all earlier tokens.
+_SPECIAL_ATTENTION = ("sliding_window", "attn_logit_softcapping", "attention_chunk_size", "alibi", "kv_lora_rank")
+# cuDNN plans anew for each shape, and here the shapes change at every step.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_switch_lock = threading.RLock()
+
+
+def _delegate_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: None,
+    *,
+    attend: Attend,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    return attend(module.layer_idx, query, key, value, scaling, dropout), None  # type: ignore[arg-type]
+
+
+AttentionInterface.register(_IMPLEMENTATION, _delegate_attention)
+
+
+def without_adapters(model: torch.nn.Module) -> PreTrainedModel:
+    """The Transformers model inside a PEFT wrapper. Its layers keep their adapters."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+
+
+def can_run_unpadded(model: PreTrainedModel) -> bool:
+    inner = without_adapters(model)
+    text_config = inner.config.get_text_config()
+    return (
+        inner.config.model_type in _MODEL_TYPES
+        and inner.get_decoder()._supports_attention_backend
+        and set(getattr(text_config, "layer_types", None) or []) <= {"full_attention"}
+        and not any(getattr(text_config, setting, None) for setting in _SPECIAL_ATTENTION)
+        and len(set(getattr(inner, "hf_device_map", {}).values())) <= 1
+        and not any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values())
+    )
+
+
+@contextlib.contextmanager
+def delegated_attention(model: PreTrainedModel) -> Iterator[None]:
+    """Inside, the decoder builds no mask, and its attention is the `attend` argument of the forward pass."""
+    config = without_adapters(model).get_decoder().config
+    with _switch_lock, sdpa_kernel(_KERNELS):
+        previous, config._attn_implementation = config._attn_implementation, _IMPLEMENTATION
+        try:
+            yield
+        finally:
+            config._attn_implementation = previous
+
+
+def token_positions(model: PreTrainedModel, ids: list[int], media_tensors: Tensors) -> torch.Tensor:
+    """One row's positions: (1, tokens), or (3, tokens) for the Qwens, which number time, height and width apart."""
+    inner = without_adapters(model)
+    if not hasattr(inner.base_model, "get_rope_index"):
+        return torch.arange(len(ids)).unsqueeze(0)
+    input_ids = torch.tensor([ids])
+    positions, _ = inner.base_model.get_rope_index(
+        input_ids,
+        mm_token_type_ids=(input_ids == inner.config.image_token_id).int(),
+        image_grid_thw=media_tensors.get("image_grid_thw"),
+    )
+    return positions[:, 0]
+
+
+def as_position_ids(positions: torch.Tensor) -> torch.Tensor:
+    """Joined `token_positions` in the shape that the model takes."""
+    return positions if len(positions) == 1 else positions.unsqueeze(1)

@@ -1,0 +1,1 @@
+"""The model, its processor and their place in the Auto classes."""

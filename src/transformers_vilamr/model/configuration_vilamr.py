@@ -1,0 +1,132 @@
+"""ViLaMR model configuration."""
+
+import os
+from typing import Any
+
+from huggingface_hub.dataclasses import strict
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.configuration_utils import SubConfigSpec
+
+from .remote_code import MODEL_AUTO_MAP, InstalledCodeMixin, write_auto_module
+
+
+@strict
+class ViLaMRConfig(InstalledCodeMixin, PreTrainedConfig):
+    r"""
+    Configuration of a ViLaMR. The defaults are the paper's 13B model: CLIP ViT-L/14, ConvNeXt-XXL and Vicuna-13B.
+
+    Args:
+        vision_config (`PreTrainedConfig` or `dict`, *optional*):
+            The ViT: CLIP, SigLIP or DINOv2. Its last layer is the feature layer.
+        text_config (`PreTrainedConfig` or `dict`, *optional*):
+            The language model.
+        image_size (`int`, *optional*):
+            Side of the square that the ViT sees. Defaults to the ViT's own.
+        vision_final_norm (`bool`, *optional*, defaults to `False`):
+            Whether the ViT's features pass through its final layer norm.
+        conv_architecture (`str`, *optional*, defaults to `"convnext_xxlarge"`):
+            Name of a ConvNeXt in timm.
+        conv_model_args (`dict`, *optional*):
+            Further arguments for `timm.create_model`.
+        conv_num_stages (`int`, *optional*, defaults to 3):
+            How many stages of the ConvNeXt are kept. The last one gives the features.
+        conv_image_size (`int`, *optional*):
+            Side of the square that the ConvNeXt sees. Defaults to the size at which its grid equals the ViT's.
+        conv_feature_norm (`bool`, *optional*, defaults to `False`):
+            Whether the connector normalises the conv features.
+        spatial_merge_size (`int`, *optional*, defaults to 1):
+            Side of the block of grid cells that becomes one token.
+        num_prefix_tokens (`int`, *optional*, defaults to 24):
+            Learned tokens in front of each image. 0 is the paper's "no prefix" ablation.
+        use_gate (`bool`, *optional*, defaults to `True`):
+            Whether a gate mixes the towers. `False`, the paper's "no gate" ablation, takes their mean.
+        connector_hidden_act (`str`, *optional*, defaults to `"silu"`):
+            Activation before the connector's last projection.
+        image_token_id (`int`, *optional*, defaults to 32000):
+            The placeholder token that image features replace.
+        lm_head_bias (`bool`, *optional*, defaults to `False`):
+            Whether the language model's head has a bias.
+        initializer_range (`float`, *optional*, defaults to 0.02):
+            Standard deviation of the connector's initial weights.
+        source_models (`dict[str, str]`, *optional*):
+            The pretrained model behind each part, for the model card. Nothing is loaded from these names.
+    """
+
+    model_type = "vilamr"
+
+    sub_configs_defaults = {
+        "vision_config": SubConfigSpec(
+            config_class=AutoConfig,
+            model_type="clip_vision_model",
+            init_kwargs={
+                "hidden_size": 1024,
+                "intermediate_size": 4096,
+                "num_hidden_layers": 23,
+                "num_attention_heads": 16,
+                "image_size": 336,
+                "patch_size": 14,
+            },
+        ),
+        "text_config": SubConfigSpec(
+            config_class=AutoConfig,
+            model_type="llama",
+            init_kwargs={
+                "vocab_size": 32001,
+                "hidden_size": 5120,
+                "intermediate_size": 13824,
+                "num_hidden_layers": 40,
+                "num_attention_heads": 40,
+                "max_position_embeddings": 4096,
+                "rms_norm_eps": 1e-5,
+            },
+        ),
+    }
+
+    vision_config: dict | PreTrainedConfig | None = None
+    text_config: dict | PreTrainedConfig | None = None
+    image_size: int | None = None
+    vision_final_norm: bool = False
+    conv_architecture: str = "convnext_xxlarge"
+    conv_model_args: dict | None = None
+    conv_num_stages: int = 3
+    conv_image_size: int | None = None
+    conv_feature_norm: bool = False
+    spatial_merge_size: int = 1
+    num_prefix_tokens: int = 24
+    use_gate: bool = True
+    connector_hidden_act: str = "silu"
+    image_token_id: int = 32000
+    lm_head_bias: bool = False
+    initializer_range: float = 0.02
+    source_models: dict | None = None
+    tie_word_embeddings: bool = False
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        super().__post_init__(**kwargs)
+        self.tie_word_embeddings = getattr(self.text_config, "tie_word_embeddings", False)
+        self.image_size = self.image_size or self.vision_config.image_size
+        self.auto_map = dict(MODEL_AUTO_MAP)
+
+        if self.spatial_merge_size < 1 or self.grid_size % self.spatial_merge_size:
+            raise ValueError(
+                f"`spatial_merge_size={self.spatial_merge_size}` does not divide the ViT's grid of {self.grid_size} "
+                "cells a side. Change it, or `image_size`."
+            )
+        if self.num_prefix_tokens < 0:
+            raise ValueError(f"`num_prefix_tokens` cannot be negative, but is {self.num_prefix_tokens}.")
+        if not 1 <= self.conv_num_stages <= 4:
+            raise ValueError(f"A ConvNeXt has 4 stages, so `conv_num_stages` cannot be {self.conv_num_stages}.")
+
+    @property
+    def grid_size(self) -> int:
+        """Cells a side in both towers' feature grids."""
+        return self.image_size // self.vision_config.patch_size
+
+    @property
+    def image_seq_length(self) -> int:
+        """Tokens that one view of an image takes, the prefix included."""
+        return self.num_prefix_tokens + (self.grid_size // self.spatial_merge_size) ** 2
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
+        write_auto_module(save_directory)
+        super().save_pretrained(save_directory, push_to_hub=push_to_hub, **kwargs)

@@ -1,0 +1,47 @@
+"""GateMLP, the connector between the two towers and the language model."""
+
+import torch
+from torch import nn
+from transformers.activations import ACT2FN
+
+from .configuration_vilamr import ViLaMRConfig
+
+
+class ViLaMRConnector(nn.Module):
+    """Mixes the towers' features with a gate, channel by channel, and puts learned prefix tokens in front."""
+
+    def __init__(self, config: ViLaMRConfig, vision_size: int, conv_size: int) -> None:
+        super().__init__()
+        hidden_size = config.get_text_config().hidden_size
+        self.feature_sizes = [vision_size, conv_size]
+        self.grid_size = config.grid_size
+        self.merge_size = config.spatial_merge_size
+
+        self.conv_norm = nn.LayerNorm(conv_size) if config.conv_feature_norm else nn.Identity()
+        self.vision_proj = nn.Linear(vision_size * self.merge_size**2, hidden_size)
+        self.conv_proj = nn.Linear(conv_size * self.merge_size**2, hidden_size)
+        self.gate = nn.Linear(2 * hidden_size, hidden_size) if config.use_gate else None
+        self.prefix = (
+            nn.Parameter(torch.empty(config.num_prefix_tokens, hidden_size)) if config.num_prefix_tokens else None
+        )
+        self.act = ACT2FN[config.connector_hidden_act]
+        self.output_proj = nn.Linear(hidden_size, hidden_size)
+
+    def merge_tokens(self, features: torch.Tensor) -> torch.Tensor:
+        """(views, cells, channels) -> (views, cells / merge², channels * merge²)"""
+        blocks = (self.grid_size // self.merge_size, self.merge_size)
+        features = features.unflatten(1, blocks * 2).transpose(2, 3)  # (views, rows, columns, merge, merge, channels)
+        return features.flatten(3).flatten(1, 2)
+
+    def forward(self, tower_features: torch.Tensor) -> torch.Tensor:
+        """(views, cells, ViT channels + conv channels) -> (views, prefix + tokens, hidden)"""
+        # The connector stays in float32 inside a half-precision model.
+        vision, conv = tower_features.to(self.output_proj.bias.dtype).split(self.feature_sizes, dim=-1)
+        vision = self.vision_proj(self.merge_tokens(vision))
+        conv = self.conv_proj(self.merge_tokens(self.conv_norm(conv)))
+
+        conv_share = 0.5 if self.gate is None else torch.sigmoid(self.gate(torch.cat([vision, conv], dim=-1)))
+        mixed = (1 - conv_share) * vision + conv_share * conv
+        if self.prefix is not None:
+            mixed = torch.cat([self.prefix.to(mixed).expand(len(mixed), -1, -1), mixed], dim=1)
+        return self.output_proj(self.act(mixed))

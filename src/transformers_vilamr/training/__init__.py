@@ -1,0 +1,1 @@
+"""Tuning with the progressive curriculum."""

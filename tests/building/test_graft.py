@@ -1,0 +1,69 @@
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+import transformers_vilamr as vilamr
+from tests import tiny
+
+SIZES = [(40, 30), (31, 97), (101, 50), (64, 64), (200, 3)]
+
+
+def assert_equals_donor(donor, model, processor, images, **donor_options):
+    donor_model = AutoModelForImageTextToText.from_pretrained(donor, dtype=torch.float32)
+    donor_processor = AutoProcessor.from_pretrained(donor)
+    for conversation in [*(tiny.chat("What is it?", image) for image in images), tiny.chat("And?", *images[:2])]:
+        theirs, ours = tiny.encode(donor_processor, conversation, **donor_options), tiny.encode(processor, conversation)
+        assert torch.equal(ours.input_ids, theirs.input_ids)
+        with torch.no_grad():
+            torch.testing.assert_close(model(**ours).logits, donor_model(**theirs).logits, atol=1e-4, rtol=0)
+
+
+def images():
+    return [tiny.image(seed, size) for seed, size in enumerate(SIZES)]
+
+
+@pytest.mark.parametrize("options", [{}, {"use_gate": False}, {"conv_feature_norm": False}])
+def test_smolvlm_graft_equals_its_donor(parts, options):
+    model, processor = vilamr.graft(parts.smolvlm, parts.conv_tower, dtype=torch.float32, **options)
+    assert_equals_donor(parts.smolvlm, model, processor, images(), do_image_splitting=False)
+
+
+def test_tiled_smolvlm_graft_equals_its_donor_at_the_default_resolution(parts):
+    model, processor = vilamr.graft(parts.smolvlm, parts.conv_tower, max_tiles=4, dtype=torch.float32)
+    assert_equals_donor(parts.smolvlm, model, processor, images())
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_llava_graft_equals_its_donor(parts, tmp_path, pad):
+    donor = tiny.llava(tmp_path, pad=pad)
+    model, processor = vilamr.graft(donor, parts.conv_tower, dtype=torch.float32)
+    assert_equals_donor(donor, model, processor, images())
+
+
+def test_real_smolvlm_graft_equals_its_donor(shared_data):
+    donor = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    model, processor = vilamr.graft(donor, dtype=torch.float32)
+    assert_equals_donor(
+        donor, model, processor, [tiny.Image.open(shared_data / "photos/cat.jpg")], do_image_splitting=False
+    )
+
+
+def test_gradients_reach_the_zeroed_conv_projection(grafted):
+    model, processor = grafted
+    inputs = tiny.encode(processor, tiny.chat("What is it?", tiny.image()))
+    model(**inputs).logits[0, -1, 0].backward()
+    assert model.model.connector.conv_proj.weight.grad.abs().max() > 0
+
+
+def test_unsupported_donor_gets_the_supported_ones(parts):
+    with pytest.raises(ValueError, match=r"'llama' model.*SmolVLM.*LLaVA-1\.5"):
+        vilamr.graft(parts.language_model, parts.conv_tower)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [({"num_prefix_token": 4}, "Did you mean `num_prefix_tokens`"), ({"spatial_merge_size": 1}, "The donor decides")],
+)
+def test_bad_option_is_refused(parts, option, message):
+    with pytest.raises(ValueError, match=message):
+        vilamr.graft(parts.smolvlm, parts.conv_tower, **option)

@@ -1,0 +1,68 @@
+import functools
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+import torch
+
+import transformers_vilamr as vilamr
+from tests import tiny
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+# The equivalences are in true float32, also on a GPU.
+torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("The reference data in ../shared/data is absent.")
+    return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def parts(tmp_path_factory):
+    """Folders of tiny pretrained parts and donors."""
+    root = tmp_path_factory.mktemp("parts")
+    return SimpleNamespace(
+        language_model=tiny.language_model(root / "lm"),
+        vision_tower=tiny.vision_tower(root / "clip"),
+        conv_tower=tiny.conv_tower(root / "conv"),
+        smolvlm=tiny.smolvlm(root / "smolvlm"),
+        llava=tiny.llava(root / "llava"),
+    )
+
+
+@pytest.fixture(scope="session")
+def stock_models(tmp_path_factory):
+    """The folder of a tiny stock model, by family."""
+    return functools.cache(lambda family: tiny.STOCK_MODELS[family](tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture
+def assembled(parts):
+    """A fresh (model, processor) that is saved nowhere. An image takes 2 + 16 tokens."""
+    torch.manual_seed(0)
+    return vilamr.assemble(
+        parts.language_model, parts.vision_tower, parts.conv_tower, num_prefix_tokens=2, dtype=torch.float32
+    )
+
+
+@pytest.fixture
+def grafted(parts):
+    return vilamr.graft(parts.smolvlm, parts.conv_tower, dtype=torch.float32)
+
+
+@pytest.fixture
+def checkpoint(assembled, tmp_path):
+    """The folder of a saved tiny model."""
+    return tiny.save(tmp_path / "checkpoint", *assembled)
+
+
+@pytest.fixture(autouse=True)
+def private_feature_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VILAMR_FEATURE_CACHE", str(tmp_path / "feature-cache"))

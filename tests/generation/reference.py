@@ -1,0 +1,61 @@
+"""The strategies done the slow way: one example at a time, through stock `apply_chat_template` and `generate`."""
+
+from transformers_vilamr import Prompts
+from transformers_vilamr.data.media_inputs import MediaProcessor
+from transformers_vilamr.data.messages import description_request, has_media, to_messages
+from transformers_vilamr.data.record import to_record
+
+from tests import tiny
+
+
+def plain_call(model, processor, messages, max_new_tokens, **options):
+    media = MediaProcessor(processor)
+    decoded = [
+        {
+            "role": message["role"],
+            "content": [
+                part if part["type"] == "text" else part | {part["type"]: media.decode(part)}
+                for part in message["content"]
+            ],
+        }
+        for message in messages
+    ]
+    inputs = tiny.encode(processor, decoded).to(model.device)
+    output = model.generate(**inputs, **{"max_new_tokens": max_new_tokens, "do_sample": False} | options)
+    ids = output[0, inputs["input_ids"].shape[1] :].tolist()
+    stop = model.generation_config.eos_token_id
+    stopped = ids[-1] in (stop if isinstance(stop, list) else [stop])
+    return processor.decode(ids[: len(ids) - stopped], skip_special_tokens=True).strip(), len(ids)
+
+
+def plain_reply(model, processor, example, strategy, max_new_tokens, max_description_tokens, **options):
+    """(description, text, new_tokens)"""
+    record, prompts, description = to_record(example, 0), Prompts(), None
+    if "cod" in strategy and has_media(record):
+        request = description_request(record, prompts)
+        description = (
+            record["description"] or plain_call(model, processor, request, max_description_tokens, **options)[0]
+        )
+    messages = to_messages(record, prompts, reason="cot" in strategy, description=description)
+    return description, *plain_call(model, processor, messages, max_new_tokens, **options)
+
+
+def outcomes(replies):
+    return [(reply.description, reply.text, reply.new_tokens) for reply in replies]
+
+
+def mixed_examples():
+    """Uneven prompts; no image, one and several; shared images; marks, history and a given description."""
+    first, second, third = tiny.image(1), tiny.image(2, (90, 40)), tiny.image(3, (30, 70))
+    history = [{"role": "user", "content": "Look."}, {"role": "assistant", "content": "I see."}]
+    return [
+        {"images": [first], "question": "What colour is the square?", "choices": ["red", "green"]},
+        {"question": "And with no image at all, what then?"},
+        {"images": [second], "question": "What colour is the square?", "choices": ["red", "green"]},
+        {"images": [first], "question": "Why?", "context": "A rather long context. " * 5},
+        {"images": [second, third], "question": "Is <b> larger than <a>?", "image_marks": ["<a>", "<b>"]},
+        {"images": [third], "question": "What else?", "history": history, "system": "Be brief."},
+        {"images": [third], "question": "Sure?", "description": "Blocks of colour."},
+        {"images": [third], "question": "Really sure?", "description": "Blocks of colour."},
+        {"images": [first, second], "question": "Which?"},
+    ]

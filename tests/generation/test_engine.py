@@ -1,0 +1,178 @@
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForMultimodalLM, AutoProcessor
+
+import transformers_vilamr as vilamr
+from tests import tiny
+from tests.generation.reference import mixed_examples, outcomes, plain_reply
+from transformers_vilamr.generation.drafts import Drafter
+from transformers_vilamr.generation.engine import Engine
+from transformers_vilamr.generation.plain import PlainBackend
+from transformers_vilamr.hardware import default_device
+
+LIMITS = {"max_new_tokens": 12, "max_description_tokens": 10}
+STRATEGIES = ["direct", "cot", "cod", "cod+cot"]
+
+
+def stopping_early(model):
+    """Random models never stop. With many stop tokens, the replies get uneven lengths."""
+    stop = model.generation_config.eos_token_id
+    model.generation_config.eos_token_id = [*(stop if isinstance(stop, list) else [stop]), *range(10, 240, 11)]
+    return model.eval().to(default_device())
+
+
+def assert_equals_plain_generate(model, processor, strategy, examples=None, batch_size=None, **options):
+    examples = examples or mixed_examples()
+    replies = vilamr.generate(model, processor, examples, strategy, batch_size=batch_size, **LIMITS, **options)
+    assert outcomes(replies) == [plain_reply(model, processor, row, strategy, **LIMITS, **options) for row in examples]
+    assert len({reply.text for reply in replies}) > len(replies) // 2
+    return replies
+
+
+@pytest.fixture
+def engine_only(monkeypatch):
+    monkeypatch.setattr(PlainBackend, "run", lambda *_: pytest.fail("The plain path was taken."))
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 3])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_batched_equals_plain_calls_one_by_one(assembled, engine_only, strategy, batch_size):
+    model, processor = assembled
+    processor.tokenizer.padding_side = "right"
+    assert_equals_plain_generate(stopping_early(model), processor, strategy, batch_size=batch_size)
+
+
+def test_cod_from_the_cache_equals_two_plain_calls_with_whole_and_cut_descriptions(assembled, engine_only):
+    examples = [{"images": [tiny.image(seed)], "question": "Why?"} for seed in range(12)]
+    replies = assert_equals_plain_generate(stopping_early(assembled[0]), assembled[1], "cod", examples)
+    assert {reply.description_finish_reason for reply in replies} == {"stop", "length"}
+    assert {reply.finish_reason for reply in replies} == {"stop", "length"}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+def test_stock_models_equal_plain_generate(stock_models, engine_only, family, strategy):
+    folder = stock_models(family)
+    model = stopping_early(AutoModelForMultimodalLM.from_pretrained(folder))
+    assert_equals_plain_generate(model, AutoProcessor.from_pretrained(folder), strategy, batch_size=4)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_audio_equals_plain_generate(stock_models, shared_data, engine_only, strategy):
+    folder = stock_models("qwen2_audio")
+    model, processor = (
+        stopping_early(AutoModelForMultimodalLM.from_pretrained(folder)),
+        AutoProcessor.from_pretrained(folder),
+    )
+    clips = sorted((shared_data / "spoken-digits").glob("*.wav"))
+    examples = [{"audios": [clip], "question": "Which digit?"} for clip in clips]
+    examples += [
+        {"question": "No sound?"},
+        {"audios": clips[:2], "question": "Same?"},
+        {"audios": clips[0], "question": "Who?"},
+    ]
+    replies = assert_equals_plain_generate(model, processor, strategy, examples, batch_size=4)
+    assert len({(reply.description, reply.text) for reply in replies[:10]}) > 5
+
+
+def test_tiles_and_adapters_equal_plain_generate(parts, engine_only):
+    model, processor = vilamr.graft(parts.smolvlm, parts.conv_tower, max_tiles=4, dtype=torch.float32)
+    model = get_peft_model(stopping_early(model), LoraConfig(init_lora_weights=False))
+    assert_equals_plain_generate(model, processor, "cod")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "is_plain"),
+    [
+        ("gpt2", {}, False),
+        ("qwen3", {"head_dim": 8}, False),
+        ("gemma3_text", {"head_dim": 8, "sliding_window": 8, "tie_word_embeddings": False}, True),
+        ("mistral", {"sliding_window": 8}, True),
+    ],
+)
+def test_each_language_model_takes_the_path_that_suits_it(parts, tmp_path, monkeypatch, model_type, config, is_plain):
+    monkeypatch.setattr(Engine if is_plain else PlainBackend, "run", lambda *_: pytest.fail("Wrong path."))
+    folder = tiny.language_model(tmp_path, model_type, **config)
+    model, processor = vilamr.assemble(folder, parts.vision_tower, parts.conv_tower, dtype=torch.float32)
+    assert_equals_plain_generate(stopping_early(model), processor, "cod")
+
+
+@pytest.mark.parametrize("options", [{"repetition_penalty": 1.5}, {"num_beams": 2}, {"no_repeat_ngram_size": 2}])
+def test_generation_options_are_applied(assembled, options):
+    batch_size = 1 if "no_repeat_ngram_size" in options else None  # Stock `generate` counts padding among the n-grams.
+    assert_equals_plain_generate(stopping_early(assembled[0]), assembled[1], "cod", batch_size=batch_size, **options)
+
+
+def test_drafts_save_steps_and_change_nothing(assembled, monkeypatch):
+    model, processor = assembled
+    model.to(default_device())
+    examples = [{"images": [tiny.image()], "question": "Why?"}] * 3
+    steps = []
+    model.register_forward_hook(lambda *_: steps.append(1))
+
+    drafted = vilamr.generate(model, processor, examples, "direct", max_new_tokens=40, batch_size=1)
+    steps_with_drafts = len(steps)
+    monkeypatch.setattr(Drafter, "draft", lambda *_: iter([]))
+    assert vilamr.generate(model, processor, examples, "direct", max_new_tokens=40, batch_size=1) == drafted
+    assert steps_with_drafts < 0.6 * (len(steps) - steps_with_drafts)
+
+
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "auto"])
+def test_an_image_is_encoded_and_read_once_however_many_questions(assembled, strategy):
+    model, processor = assembled
+    views, placeholders = [], []
+    model.model.vision_tower.register_forward_pre_hook(lambda _, args: views.append(len(args[0])))
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, args: placeholders.append(int((args[0] == model.config.image_token_id).sum()))
+    )
+    examples = [{"images": [tiny.image(seed % 2)], "question": f"Question {seed}?"} for seed in range(6)]
+    vilamr.generate(model, processor, examples, strategy, **LIMITS)
+    assert (sum(views), sum(placeholders)) == (2, 2 * model.config.image_seq_length)
+
+
+def test_turn_two_reads_only_what_follows_the_description(assembled):
+    model, processor = assembled
+    [word] = processor.tokenizer.encode(" square")
+    model.generation_config.suppress_tokens = [token for token in range(model.lm_head.out_features) if token != word]
+    fed = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0][0].tolist()))
+    # The template drops the space before the first word, which is therefore tokenised anew.
+    processor.chat_template = processor.chat_template.replace("'\n' + message['content']", "' ' + message['content']")
+    processor.chat_template = processor.chat_template.replace("assistant\n", "assistant")
+    example = {"images": [tiny.image()], "question": "Why?"}
+    vilamr.generate(model, processor, [example], "cod", max_new_tokens=1, max_description_tokens=8)
+    assert processor.decode(fed[-1]) == " square<|im_end|>\n<|im_start|>user Why?<|im_end|>\n<|im_start|>assistant"
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
+def test_running_out_of_memory_halves_the_batch_and_loses_nothing(assembled, options):
+    model, processor = assembled
+    expected = vilamr.generate(stopping_early(model), processor, mixed_examples(), "cod", **LIMITS, **options)
+    calls = iter(range(10_000))
+
+    def fail_once(*_):
+        if next(calls) == 5:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model.model.language_model.layers[1].register_forward_pre_hook(fail_once)
+    assert vilamr.generate(model, processor, mixed_examples(), "cod", **LIMITS, **options) == expected
+    assert next(calls) > 6
+
+
+def test_little_free_memory_makes_the_batch_small(assembled, monkeypatch):
+    model, processor = assembled
+    expected = vilamr.generate(model, processor, mixed_examples(), "cod", **LIMITS)
+    monkeypatch.setattr("transformers_vilamr.generation.engine.free_memory", lambda _: 1000)
+    sizes, step = [], Engine._step
+    monkeypatch.setattr(Engine, "_step", lambda engine: (sizes.append(len(engine.running)), step(engine)))
+    assert vilamr.generate(model, processor, mixed_examples(), "cod", **LIMITS) == expected
+    assert set(sizes) == {1}
+
+
+def test_sampling_is_seeded_and_independent_of_the_batch(assembled):
+    def sample(**options):
+        return outcomes(vilamr.generate(*assembled, mixed_examples(), "cod", temperature=1.0, **LIMITS, **options))
+
+    assert sample(seed=1) == sample(seed=1, batch_size=2) != sample(seed=2)
+    assert sample(seed=1, top_k=1) == outcomes(vilamr.generate(*assembled, mixed_examples(), "cod", **LIMITS))
