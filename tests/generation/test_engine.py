@@ -26,7 +26,7 @@ def assert_equals_plain_generate(model, processor, strategy, examples=None, batc
     examples = examples or mixed_examples()
     replies = vilamr.generate(model, processor, examples, strategy, batch_size=batch_size, **LIMITS, **options)
     assert outcomes(replies) == [plain_reply(model, processor, row, strategy, **LIMITS, **options) for row in examples]
-    assert len({reply.text for reply in replies}) > len(replies) // 2
+    assert len({reply.text for reply in replies}) >= 3
     return replies
 
 

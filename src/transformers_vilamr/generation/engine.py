@@ -5,6 +5,7 @@ import itertools
 
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+from torch.utils.hooks import RemovableHandle
 
 from ..data.media_inputs import concatenate
 from ..data.tokenization import Message
@@ -103,11 +104,10 @@ class Engine:
         positions = torch.cat([row.positions(len(tokens)) for row, tokens in zip(rows, fed, strict=True)], dim=1)
         media = concatenate([tensors for row in rows[num_decoding:] for tensors in row.unread_media()])
 
-        with delegated_attention(self.model):
+        with delegated_attention(self.model), self._scoring_only(scored):
             logits = self.model(
                 input_ids=torch.tensor([list(itertools.chain(*fed))], device=self.device),
                 position_ids=as_position_ids(positions).to(self.device),
-                logits_to_keep=torch.tensor(scored, device=self.device),
                 use_cache=False,
                 attend=CachedAttention(self.cache, [spans[:num_decoding], spans[num_decoding:]], self.device),
                 **{name: self._to_model(tensor) for name, tensor in media.items()},
@@ -120,6 +120,11 @@ class Engine:
             if row.num_cached == len(row.ids) < row.max_length:
                 self._accept(row, draft, chosen[first : first + len(draft) + 1], logits[first:])
             first += len(draft) + 1
+
+    def _scoring_only(self, positions: list[int]) -> RemovableHandle:
+        """Like `logits_to_keep`, which Qwen2-Audio takes and ignores."""
+        index = torch.tensor(positions, device=self.device)
+        return self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][:, index])
 
     def _draft(self, row: Row) -> list[int]:
         if self.drafter is None:
