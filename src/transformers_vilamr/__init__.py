@@ -12,10 +12,12 @@ from .model.registration import register
 if TYPE_CHECKING:
     from .building.assemble import assemble
     from .building.graft import graft
+    from .building.merge import merge
     from .data.loading import load_examples
     from .data.prompts import Prompts
     from .generation.answers import extract_choice
     from .generation.api import describe, generate
+    from .generation.endpoint import Endpoint, EndpointError, EndpointFatalError, EndpointRowError
     from .generation.strategies import Reply
     from .training.configuration import ViLaMRTrainingConfig
     from .training.curriculum import CurriculumSampler
@@ -23,6 +25,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CurriculumSampler",
+    "Endpoint",
+    "EndpointError",
+    "EndpointFatalError",
+    "EndpointRowError",
     "Prompts",
     "Reply",
     "ViLaMRConfig",
@@ -38,11 +44,16 @@ __all__ = [
     "generate",
     "graft",
     "load_examples",
+    "merge",
 ]
 
-# Imported on first use, so that loading a model does not pay for trl and datasets.
+# Imported on first use, so that loading a model does not pay for trl, datasets and openai.
 _LAZY_NAMES = {
     "CurriculumSampler": ".training.curriculum",
+    "Endpoint": ".generation.endpoint",
+    "EndpointError": ".generation.endpoint",
+    "EndpointFatalError": ".generation.endpoint",
+    "EndpointRowError": ".generation.endpoint",
     "Prompts": ".data.prompts",
     "Reply": ".generation.strategies",
     "ViLaMRTrainer": ".training.trainer",
@@ -53,6 +64,7 @@ _LAZY_NAMES = {
     "generate": ".generation.api",
     "graft": ".building.graft",
     "load_examples": ".data.loading",
+    "merge": ".building.merge",
 }
 
 

@@ -13,6 +13,7 @@ from ..data.messages import description_request
 from ..data.prompts import Prompts, Strategy
 from ..data.record import Record, row_name, to_record
 from . import sampling
+from .endpoint import Endpoint, EndpointError
 from .engine import Engine
 from .local import LocalModel
 from .plain import PlainBackend
@@ -26,7 +27,7 @@ _DEFAULT_DESCRIPTION_TOKENS = 256
 
 
 def generate(
-    model: PreTrainedModel,
+    model: PreTrainedModel | Endpoint,
     processor: ProcessorMixin | None,
     examples: Examples,
     strategy: Strategy | None = None,
@@ -44,8 +45,8 @@ def generate(
     Answer each example, and return the replies in the same order.
 
     Args:
-        model: A ViLaMR, or any Transformers model for images or audio, with or without PEFT.
-        processor: The model's processor.
+        model: A ViLaMR, or any Transformers model for images or audio, with or without PEFT; or an `Endpoint`.
+        processor: The model's processor. None for an endpoint.
         examples: Records, as dicts or as a `datasets.Dataset`.
         strategy: `"direct"`, `"cot"` (reason first), `"cod"` (describe first), `"cod+cot"` or `"auto"`. Defaults to the
             one that the model was tuned for, or else to `"cod"`.
@@ -53,16 +54,19 @@ def generate(
         max_description_tokens: The limit for each description.
         prompts: Defaults to the ones that the model was tuned with.
         confidence_threshold: `"auto"` keeps a direct answer that is at least this probable.
-        batch_size: The most rows that run together. By default it follows the free memory.
+        batch_size: The most rows that run together. By default it follows the free memory, or an endpoint's
+            `concurrency`.
         seed: For sampling. Defaults to a draw from PyTorch's generator, so `set_seed` works too.
         on_text: Called with `"description"` or `"reply"` and each new piece of text. For one example.
         generation_options: Fields of `GenerationConfig`. Decoding is greedy unless one of them asks for sampling.
+
+    Raises:
+        EndpointError: If an endpoint fails. Its `finished` holds the replies so far, by position.
     """
     records = _to_records(examples)
     if on_text and len(records) > 1:
         raise ValueError("`on_text` streams one example, but there are several.")
-    if min(max_new_tokens, max_description_tokens, batch_size or 1) < 1:
-        raise ValueError("`max_new_tokens`, `max_description_tokens` and `batch_size` must be at least 1.")
+    _check_counts(max_new_tokens=max_new_tokens, max_description_tokens=max_description_tokens, batch_size=batch_size)
     if not 0 <= confidence_threshold <= 1:
         raise ValueError(f"`confidence_threshold` is a probability, so it cannot be {confidence_threshold}.")
     prompts = prompts or Prompts.from_processor(processor)
@@ -84,12 +88,16 @@ def generate(
             on_reply=collect,
             on_text=on_text,
         )
-        backend.run(TurnQueue(planner.turns(planner.check(backend))))
+        try:
+            backend.run(TurnQueue(planner.turns(planner.check(backend))))
+        except EndpointError as error:
+            error.finished = dict(sorted(replies.items()))
+            raise
     return [replies[index] for index in range(len(records))]
 
 
 def describe(
-    model: PreTrainedModel,
+    model: PreTrainedModel | Endpoint,
     processor: ProcessorMixin | None,
     examples: Examples,
     *,
@@ -105,6 +113,7 @@ def describe(
     Give the result to `generate` to answer with a stronger model's descriptions, or save it for another run. A
     description that a record has already is kept. The arguments are those of `generate`.
     """
+    _check_counts(max_description_tokens=max_description_tokens, batch_size=batch_size)
     records = list(_to_records(examples))
     prompts = prompts or Prompts.from_processor(processor)
     seeds = random.Random(_seed_or_draw(seed, generation_options))
@@ -130,7 +139,11 @@ def describe(
             return Turn(messages, max_description_tokens, store, name, seeds.getrandbits(32))
 
         with _progress(len(groups)) as bar:
-            backend.run(TurnQueue(map(turn_for, groups.values())))
+            try:
+                backend.run(TurnQueue(map(turn_for, groups.values())))
+            except EndpointError as error:
+                error.finished = {index: record for index, record in enumerate(records) if record["description"]}
+                raise
     return records
 
 
@@ -157,8 +170,24 @@ def _to_records(examples: Examples) -> Sequence[Record]:
     return [to_record(row, position) for position, row in enumerate(examples)]
 
 
-@contextlib.contextmanager
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise ValueError(f"`{name}` must be at least 1.")
+
+
 def _open_backend(
+    model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None, batch_size: int | None, options: dict[str, Any]
+) -> contextlib.AbstractContextManager[Backend]:
+    if isinstance(model, Endpoint):
+        from .endpoint_backend import EndpointBackend  # A local model does not pay for importing `openai`.
+
+        return contextlib.closing(EndpointBackend(model, options, batch_size))
+    return _open_local_backend(model, processor, batch_size, options)
+
+
+@contextlib.contextmanager
+def _open_local_backend(
     model: PreTrainedModel, processor: ProcessorMixin | None, batch_size: int | None, options: dict[str, Any]
 ) -> Iterator[Backend]:
     local = LocalModel(model, processor, options)

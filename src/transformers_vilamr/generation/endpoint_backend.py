@@ -1,0 +1,80 @@
+"""The back end for endpoints: a bounded number of calls at a time."""
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+from .. import media
+from ..data.messages import media_parts
+from ..data.tokenization import Message
+from .endpoint import Endpoint, EndpointRowError
+from .endpoint_client import EndpointClient
+from .turns import Completion, Turn, TurnQueue
+
+Outcomes = SimpleQueue[tuple[Turn, Completion | Exception]]
+
+
+class EndpointBackend:
+    """
+    After a failure it starts no more calls, completes those under way, which are paid for, and then raises.
+
+    With `on_row_error`, a failure of one row's own goes there instead, that turn has no follow-ups, and the run goes
+    on. Like every callback, it runs on the thread that called `run`.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        options: dict[str, Any],
+        batch_size: int | None = None,
+        on_row_error: Callable[[Turn, EndpointRowError], None] | None = None,
+    ) -> None:
+        self._client = EndpointClient(endpoint, options)
+        self._concurrency = batch_size or endpoint.concurrency
+        self._on_row_error = on_row_error
+
+    def close(self) -> None:
+        self._client.close()
+
+    def check(self, messages: list[Message], reserved_tokens: int) -> None:
+        """Only the server can tell whether the prompt fits."""
+        for part in media_parts(messages):
+            if part["type"] == "image":
+                media.check_image(part["image"])
+            else:
+                media.read_audio(part["audio"])
+
+    def run(self, queue: TurnQueue) -> None:
+        outcomes: Outcomes = SimpleQueue()
+        failures: list[Exception] = []
+        running = 0
+        while True:
+            while not failures and running < self._concurrency and (turn := queue.pop()):
+                if turn.max_new_tokens == 0:
+                    queue.complete(turn, Completion("", 0, "length"))
+                else:
+                    # Daemons, because an executor's threads would hold up Ctrl-C until their calls time out.
+                    threading.Thread(target=self._call, args=(turn, outcomes), daemon=True).start()
+                    running += 1
+            if not running:
+                break
+            turn, outcome = outcomes.get()
+            running -= 1
+            if isinstance(outcome, Completion):
+                if turn.on_text:
+                    turn.on_text(outcome.text)
+                queue.complete(turn, outcome)
+            elif isinstance(outcome, EndpointRowError) and self._on_row_error:
+                self._on_row_error(turn, outcome)
+            else:
+                failures.append(outcome)
+        if failures:
+            # A failure of the whole run must not hide behind one row's.
+            raise min(failures, key=lambda failure: isinstance(failure, EndpointRowError))
+
+    def _call(self, turn: Turn, outcomes: Outcomes) -> None:
+        try:
+            outcomes.put((turn, self._client.complete(turn)))
+        except Exception as error:
+            outcomes.put((turn, error))

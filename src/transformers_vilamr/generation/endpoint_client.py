@@ -1,0 +1,133 @@
+"""One turn through an endpoint: the cache, the call, and the checks on what comes back."""
+
+import hashlib
+import json
+import threading
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import openai
+from pydantic import ValidationError
+from transformers import logging
+
+from ..data.messages import media_parts
+from .endpoint import Endpoint, EndpointError, EndpointFatalError, EndpointRowError, read_api_key
+from .endpoint_requests import Request, sampling_fields, to_request, without_media
+from .endpoint_responses import Response, is_out_of_credit, to_completion, to_response
+from .turns import Completion, Turn
+
+logger = logging.get_logger(__name__)
+
+_CONNECT_SECONDS = 10
+
+
+class EndpointClient:
+    """Safe to share between threads. The only retries are those of the `openai` client."""
+
+    def __init__(self, endpoint: Endpoint, options: dict[str, Any]) -> None:
+        self._endpoint = endpoint
+        self._sampling = sampling_fields(options)
+        self._key = read_api_key(endpoint)
+        self._cache = None if endpoint.cache_dir is None else ResponseCache(Path(endpoint.cache_dir), endpoint.url)
+        self._reads_media: dict[str, bool] = {}
+        self._probe_lock = threading.Lock()
+        self._openai = openai.OpenAI(
+            base_url=endpoint.url,
+            api_key=self._key or "none",  # Given no key, it would look for one itself.
+            timeout=openai.Timeout(endpoint.timeout, connect=min(endpoint.timeout, _CONNECT_SECONDS)),
+            max_retries=endpoint.max_retries,
+            http_client=openai.DefaultHttpx2Client(
+                follow_redirects=False, event_hooks={"response": [_forbid_retry_without_credit]}
+            ),
+        )
+
+    def close(self) -> None:
+        self._openai.close()
+
+    def complete(self, turn: Turn) -> Completion:
+        try:
+            return self._complete(turn)
+        except EndpointError as error:
+            raise type(error)(f"{turn.row_name}: {error}") from None
+
+    def _complete(self, turn: Turn) -> Completion:
+        try:
+            request = to_request(turn, self._endpoint, self._sampling)
+        except ValueError as error:  # A file is damaged inside, or has changed since it was checked.
+            raise EndpointRowError(str(error)) from None
+        if self._cache and (response := self._cache.get(request)):
+            return to_completion(response, turn)
+        response = self._send(request)
+        completion = to_completion(response, turn)
+        if self._endpoint.verify_media:
+            for kind in sorted({part["type"] for part in media_parts(turn.messages)}):
+                self._verify_media(kind, request, response)
+        if self._cache:
+            self._cache.put(request, response)
+        return completion
+
+    def _send(self, request: Request) -> Response:
+        url = self._endpoint.url
+        try:
+            received = self._openai.post("/chat/completions", body=request, cast_to=httpx2.Response)
+        except openai.APIStatusError as error:
+            return to_response(error.status_code, error.body, self._key)
+        except openai.APITimeoutError:
+            raise EndpointFatalError(f"{url} did not answer in time. Raise `timeout` or lower `concurrency`.") from None
+        except openai.APIConnectionError as error:
+            cause = type(error.__cause__ or error).__name__
+            raise EndpointFatalError(f"{url} cannot be reached ({cause}). Check that the server is running.") from None
+        return to_response(received.status_code, _body(received), self._key)
+
+    def _verify_media(self, kind: str, request: Request, response: Response) -> None:
+        """Servers drop media that their model cannot take, and answer all the same. Only the token count shows it."""
+        with self._probe_lock:
+            if kind not in self._reads_media:
+                count = response.prompt_tokens
+                bare_count = count and self._send(without_media(request, kind, self._endpoint)).prompt_tokens
+                if not bare_count:
+                    logger.warning_once(f"The endpoint counts no tokens, so it may be ignoring the {kind} unnoticed.")
+                self._reads_media[kind] = not (count and bare_count) or count > bare_count
+        if not self._reads_media[kind]:
+            raise EndpointFatalError(
+                f"the endpoint ignores the {kind}: the prompt has as many tokens without it. Choose a model that takes "
+                f"{kind}, or pass `verify_media=False` if this server does not count such tokens."
+            )
+
+
+class ResponseCache:
+    """A file for each good response, named by a digest of the whole request, media included."""
+
+    def __init__(self, folder: Path, url: str) -> None:
+        self._folder, self._url = folder.expanduser(), url.rstrip("/")
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ValueError(f"`cache_dir` '{folder}' cannot be made a folder: {error.strerror}.") from error
+
+    def get(self, request: Request) -> Response | None:
+        try:
+            return Response.model_validate_json(self._path(request).read_bytes())
+        except (FileNotFoundError, ValidationError):  # A run that was killed may have left half a file.
+            return None
+
+    def put(self, request: Request, response: Response) -> None:
+        self._path(request).write_text(response.model_dump_json(exclude_none=True), encoding="utf-8")
+
+    def _path(self, request: Request) -> Path:
+        digest = hashlib.sha256(json.dumps([self._url, request], sort_keys=True).encode())
+        return self._folder / f"{digest.hexdigest()}.json"
+
+
+def _forbid_retry_without_credit(response: httpx2.Response) -> None:
+    """The `openai` client repeats every 429 unless this header says no, but waiting does not refill a quota."""
+    if response.status_code == 429 and is_out_of_credit(_body(response)):
+        response.headers["x-should-retry"] = "false"
+
+
+def _body(response: httpx2.Response) -> Any:
+    try:
+        return json.loads(response.read())
+    except ValueError:
+        return response.text

@@ -1,0 +1,155 @@
+"""Reading a server's response: a completion, or an error of the right kind. Nothing in it is taken on trust."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+from transformers import logging
+
+from .endpoint import EndpointError, EndpointFatalError, EndpointRowError
+from .turns import Completion, FinishReason, Turn
+
+logger = logging.get_logger(__name__)
+
+_QUOTA_CODES = {"insufficient_quota", "billing_not_active"}
+_FILTER_CODES = {"content_filter", "content_policy_violation"}
+_SETUP_CODES = {"unsupported_parameter", "unsupported_value", "unknown_parameter", "model_not_found"}
+_ROW_STATUSES = (400, 413, 422)
+_LONGEST_QUOTE = 300
+
+
+class _Message(BaseModel):
+    content: str | None = None
+    refusal: str | None = None
+
+
+class _Token(BaseModel):
+    token: str
+    logprob: float
+
+
+class _Logprobs(BaseModel):
+    content: list[_Token] | None = None
+
+
+class _Choice(BaseModel):
+    message: _Message | None = None
+    finish_reason: str | None = None
+    logprobs: _Logprobs | None = None
+    error: Any = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class Response(BaseModel):
+    """The part of a chat completion that is used. The `openai` client checks none of it."""
+
+    choices: list[_Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        return self.usage.prompt_tokens if self.usage else None
+
+
+def to_response(status: int, body: Any, key: str | None) -> Response:
+    """`body` is the decoded JSON, or the text if it is none."""
+    if status != 200 or (isinstance(body, dict) and body.get("error")):
+        raise _to_error(status, body, key)
+    try:
+        response = Response.model_validate(body)
+    except ValidationError:
+        raise EndpointFatalError(f"the response is not a chat completion. Check the URL. {_quote(body, key)}") from None
+    choice = response.choices[0]
+    if choice.error:
+        raise _to_error(status, choice.error, key)
+    if choice.message and choice.message.refusal:
+        raise EndpointRowError(f"the model refused. {_quote(choice.message.refusal, key)}")
+    if choice.finish_reason == "content_filter":
+        raise EndpointRowError("the endpoint's content filter blocked the reply.")
+    if choice.finish_reason not in ("stop", "length"):
+        raise EndpointRowError(
+            f"the reply did not end normally. {_quote(f'finish_reason={choice.finish_reason}', key)}"
+        )
+    return response
+
+
+def to_completion(response: Response, turn: Turn) -> Completion:
+    choice = response.choices[0]
+    text = ((choice.message and choice.message.content) or "").strip()
+    tokens = (choice.logprobs and choice.logprobs.content) or []
+    num_tokens = (response.usage and response.usage.completion_tokens) or len(tokens)
+    # Some servers say "stop" at the cap, or one token past it if they count a stop token.
+    is_cut_off = choice.finish_reason == "length" or num_tokens - turn.max_new_tokens in (0, 1)
+    finish_reason: FinishReason = "length" if is_cut_off else "stop"
+
+    if not text and is_cut_off:
+        raise EndpointRowError(
+            f"the reply reached its limit of {turn.max_new_tokens} tokens with no text, as when hidden reasoning uses "
+            "them up. Raise `max_new_tokens` or `max_description_tokens`."
+        )
+    if not text:
+        raise EndpointRowError("the endpoint's reply has no text.")
+    if turn.needs_logprobs and not tokens:
+        raise EndpointFatalError("`auto` needs log-probabilities, but the endpoint gave none. Choose another strategy.")
+    if not num_tokens:
+        logger.warning_once("The endpoint counts no tokens, so counts are 0 and an unreported cut-off goes unnoticed.")
+    if num_tokens > turn.max_new_tokens + 1:
+        logger.warning_once("The endpoint went past the limit on new tokens. Try the other `token_cap_field`.")
+
+    if "".join(token.token for token in tokens[:-1]).strip() == text:  # Some servers list the stop token.
+        tokens = tokens[:-1]
+    token_logprobs = [(token.token, token.logprob) for token in tokens] if turn.needs_logprobs else None
+    return Completion(text, num_tokens, finish_reason, token_logprobs)
+
+
+def is_out_of_credit(body: Any) -> bool:
+    return bool(_codes(_error_fields(body)) & _QUOTA_CODES)
+
+
+def _to_error(status: int, body: Any, key: str | None) -> EndpointError:
+    fields = _error_fields(body)
+    codes = _codes(fields)
+    if status == 200 and isinstance(fields.get("code"), int):  # A gateway passes on its provider's status.
+        status = fields["code"]
+    details = f"(HTTP {status}). {_quote(fields.get('message') or fields.get('detail') or body, key)}"
+
+    if status == 401 or "invalid_api_key" in codes:
+        # The server's words are left out, because they tend to repeat part of the key.
+        problem = "rejected the key" if key else "needs a key"
+        return EndpointFatalError(
+            f"the endpoint {problem} (HTTP {status}). Set the variable that `api_key_variable` names, by default "
+            "OPENAI_API_KEY."
+        )
+    if status == 402 or codes & _QUOTA_CODES:
+        return EndpointFatalError(f"the account has no quota or credit left {details}")
+    if codes & _FILTER_CODES:
+        return EndpointRowError(f"the endpoint's content filter blocked the prompt {details}")
+    if status == 429:
+        return EndpointFatalError(f"the rate limit persists. Lower `concurrency`, or try later {details}")
+    if status == 404 or "model_not_found" in codes:
+        return EndpointFatalError(f"the endpoint does not know this path or this model. Check both {details}")
+    if codes & _SETUP_CODES:
+        return EndpointFatalError(f"the endpoint refuses a field. See `token_cap_field` and `extra_body` {details}")
+    if status in _ROW_STATUSES:
+        return EndpointRowError(f"the endpoint refused the request {details}")
+    if 300 <= status < 400:
+        return EndpointFatalError(f"the endpoint redirects (HTTP {status}), which is not followed. Give the final URL.")
+    return EndpointFatalError(f"the endpoint reported an error {details}")
+
+
+def _error_fields(body: Any) -> dict[str, Any]:
+    error = body.get("error", body) if isinstance(body, dict) else body
+    return error if isinstance(error, dict) else {"message": error}
+
+
+def _codes(fields: dict[str, Any]) -> set[str]:
+    return {str(fields.get("code")), str(fields.get("type"))}
+
+
+def _quote(said: object, key: str | None) -> str:
+    """The server's words on one line, without the key or terminal control codes."""
+    text = str(said).replace(key, "[key]") if key else str(said)
+    return f"It says: {' '.join(text.split())[:_LONGEST_QUOTE]!r}"

@@ -1,0 +1,390 @@
+import base64
+import functools
+import io
+import logging
+import math
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+
+import numpy as np
+import pytest
+import soundfile
+from PIL import ExifTags, Image
+
+import transformers_vilamr as vilamr
+from tests import tiny
+from tests.generation import mock_endpoint as mock
+from tests.generation.mock_endpoint import completion, echo, failure, last_text
+from transformers_vilamr import EndpointFatalError, EndpointRowError, media
+from transformers_vilamr.generation.endpoint_backend import EndpointBackend
+from transformers_vilamr.generation.turns import Turn, TurnQueue
+
+KEY = "sk-not-a-real-key-0123456789"
+CLIP = {"array": np.sin(np.arange(800) / 5) / 2, "sampling_rate": 8000}
+# Only a broken run waits this long.
+PATIENCE = 30
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with mock.MockEndpoint() as server:
+        yield server
+
+
+@pytest.fixture
+def endpoint(server):
+    return functools.partial(vilamr.Endpoint, server.url, "mock", max_retries=2, verify_media=False)
+
+
+def questions(count):
+    return [{"id": f"q{index}", "question": f"Q{index}"} for index in range(count)]
+
+
+def ask(endpoint, strategy="direct", example=None, **options):
+    [reply] = vilamr.generate(endpoint, None, [{"question": "Why?", **(example or {})}], strategy, **options)
+    return reply
+
+
+def failing_at(question, response):
+    return lambda request: response if last_text(request) == question else echo(request)
+
+
+def test_cod_describes_an_image_once_for_all_its_questions(server, endpoint):
+    examples = [{"images": [tiny.image()], "question": question, "system": "Be brief."} for question in "AB"]
+    replies = vilamr.generate(endpoint(), None, examples, "cod", max_new_tokens=20, max_description_tokens=30)
+
+    description = f"Re: {vilamr.Prompts().describe_image}"
+    assert [(reply.description, reply.text) for reply in replies] == [(description, "Re: A"), (description, "Re: B")]
+    assert [request["max_completion_tokens"] for request in server.requests] == [30, 20, 20]
+    system, opening, described, _ = server.requests[-1]["messages"]
+    assert system == {"role": "system", "content": "Be brief."}
+    assert opening == server.requests[0]["messages"][1]
+    assert described == {"role": "assistant", "content": description}
+
+
+def test_reading_shared_media_costs_no_call(server, endpoint):
+    vilamr.generate(endpoint(), None, [{"images": [tiny.image()], "question": text} for text in "AB"], "direct")
+    assert sorted(map(last_text, server.requests)) == ["A", "B"]
+
+
+def test_a_local_model_answers_from_remote_descriptions(endpoint, assembled):
+    records = vilamr.describe(endpoint(), None, [{"images": [tiny.image()], "question": "Why?"}])
+    [reply] = vilamr.generate(*assembled, records, "cod", max_new_tokens=2)
+    assert reply.description == f"Re: {vilamr.Prompts().describe_image}"
+
+
+def test_images_go_upright_on_white_and_without_metadata(server, endpoint, tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Artist] = 6, "private"
+    tiny.image().save(tmp_path / "photo.jpg", exif=exif, comment="private")
+    ask(endpoint(), example={"images": [tmp_path / "photo.jpg", Image.new("RGBA", (4, 4))]})
+
+    photo, transparent = mock.images(server.requests[0])
+    assert photo.size == (30, 40) and not photo.info and not photo.getexif()
+    assert photo.tobytes() == media.load_image(tmp_path / "photo.jpg").tobytes()
+    assert transparent.getcolors() == [(16, (255, 255, 255))]
+
+
+def test_a_large_photo_goes_as_jpeg_at_full_size(server, endpoint):
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (1000, 1200, 3), dtype=np.uint8))
+    photo.info["comment"] = b"private"
+    ask(endpoint(), example={"images": [photo]})
+    [sent] = mock.images(server.requests[0])
+    assert (sent.format, sent.size, sent.info.get("comment")) == ("JPEG", (1200, 1000), None)
+    assert photo.info == {"comment": b"private"}
+
+
+def test_audio_goes_as_wav(server, endpoint):
+    reply = ask(endpoint(), "cod", {"audios": [CLIP]})
+    [sent] = mock.parts(server.requests[0], "input_audio")
+    samples, rate = soundfile.read(io.BytesIO(base64.b64decode(sent["data"])))
+    assert (sent["format"], rate, reply.description) == ("wav", 8000, f"Re: {vilamr.Prompts().describe_audio}")
+    np.testing.assert_allclose(samples, CLIP["array"], atol=1e-4)
+
+
+@pytest.mark.parametrize("field", ["images", "audios"])
+@pytest.mark.parametrize("function", [vilamr.generate, vilamr.describe])
+def test_a_file_that_is_no_medium_stops_the_run_before_any_call(server, endpoint, tmp_path, field, function):
+    (tmp_path / "notes.txt").write_text("private")
+    examples = [{"images": [tiny.image()], "question": "Q"}, {field: [tmp_path / "notes.txt"], "question": "Q"}]
+    with pytest.raises(ValueError, match=r"Row 2: .*notes\.txt"):
+        function(endpoint(), None, examples)
+    assert not server.requests
+
+
+def test_a_server_that_reads_media_costs_one_probe_of_each_kind(server, endpoint):
+    examples = [{"images": [tiny.image(seed)], "audios": [CLIP], "question": "Q"} for seed in range(5)]
+    vilamr.generate(endpoint(verify_media=True), None, examples, "direct")
+    assert len(server.requests) == 5 + 2
+
+
+@pytest.mark.parametrize(("dropped", "read"), [("image", "input_audio"), ("audio", "image_url")])
+def test_a_server_that_drops_media_is_found_out(server, endpoint, tmp_path, dropped, read):
+    server.respond = lambda request: completion("A cat.", prompt_tokens=10 + len(mock.parts(request, read)))
+    examples = [{"images": [tiny.image(seed)], "audios": [CLIP], "question": "Q"} for seed in range(5)]
+    with pytest.raises(EndpointFatalError, match=f"ignores the {dropped}") as raised:
+        vilamr.generate(endpoint(verify_media=True, cache_dir=tmp_path), None, examples, "direct")
+    assert not raised.value.finished and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("field", "batch_size"), [(3, None), (8, 3)])
+def test_calls_overlap_up_to_the_bound_and_replies_keep_their_order(server, endpoint, field, batch_size):
+    three_at_once, at_most_three = threading.Barrier(3, timeout=PATIENCE), threading.Semaphore(3)
+
+    def respond(request):
+        if not at_most_three.acquire(blocking=False):
+            return failure(400, "Too many at once.")
+        three_at_once.wait()
+        at_most_three.release()
+        return echo(request)
+
+    server.respond = respond
+    replies = vilamr.generate(endpoint(concurrency=field), None, questions(12), "direct", batch_size=batch_size)
+    assert [(reply.id, reply.text) for reply in replies] == [(f"q{index}", f"Re: Q{index}") for index in range(12)]
+
+
+def test_turns_are_made_on_demand_and_row_errors_can_be_collected(server, endpoint):
+    server.respond = failing_at("7", completion(None, "content_filter"))
+    made, done, failed, threads, backlogs = [], [], [], set(), []
+
+    def record(outcomes, *outcome):
+        threads.add(threading.current_thread())
+        backlogs.append(len(made) - len(done) - len(failed))
+        outcomes.append(outcome)
+        return []
+
+    def turn(index):
+        made.append(index)
+        return Turn(tiny.chat(str(index)), 8, functools.partial(record, done), f"Row {index}", seed=0)
+
+    backend = EndpointBackend(endpoint(concurrency=4), {}, on_row_error=functools.partial(record, failed))
+    backend.run(TurnQueue(map(turn, range(40))))
+    assert (len(done), [turn.row_name for turn, _ in failed]) == (39, ["Row 7"])
+    assert threads == {threading.current_thread()} and max(backlogs) == 4
+
+    server.respond = lambda request: failure(402)
+    with pytest.raises(EndpointFatalError):
+        backend.run(TurnQueue([turn(0)]))
+    backend.close()
+
+
+FAILURES = {
+    "wrong key": (failure(401, f"Incorrect key {KEY[:12]}***"), EndpointFatalError, "rejected the key", 1),
+    "forbidden": (failure(403, f"{KEY} may not."), EndpointFatalError, r"403.*\[key\] may not", 1),
+    "no quota": (failure(429, code="insufficient_quota"), EndpointFatalError, "no quota or credit", 1),
+    "no credit": (failure(402), EndpointFatalError, "no quota or credit", 1),
+    "lasting rate limit": (failure(429, code="rate_limit_exceeded"), EndpointFatalError, "rate limit", 3),
+    "very long wait": (failure(429, headers={"retry-after": "86400"}), EndpointFatalError, "rate limit", 1),
+    "server error": (failure(503, "Overloaded."), EndpointFatalError, "503.*Overloaded", 3),
+    "unknown model": (failure(404), EndpointFatalError, "this path or this model", 1),
+    "unknown field": (failure(400, code="unsupported_parameter"), EndpointFatalError, "token_cap_field", 1),
+    "redirect": (mock.Raw(307, "", {"Location": "/elsewhere"}), EndpointFatalError, "redirects", 1),
+    "web page": ("<html>\nSign in</html>", EndpointFatalError, "not a chat completion.*Sign in", 1),
+    "no choices": ({"choices": []}, EndpointFatalError, "not a chat completion", 1),
+    "error under 200": (failure(200, f"Down for {KEY}."), EndpointFatalError, "Down for", 1),
+    "no credit under 200": (failure(200, code=402), EndpointFatalError, "no quota or credit", 1),
+    "error in a choice": (
+        {"choices": [completion("Half")["choices"][0] | {"error": {"code": 502, "message": "Lost."}}]},
+        EndpointFatalError,
+        "502.*Lost",
+        1,
+    ),
+    "long prompt": (failure(400, "Too long.", code="context_length_exceeded"), EndpointRowError, "Too long", 1),
+    "blocked prompt": (failure(400, code="content_filter"), EndpointRowError, "blocked the prompt", 1),
+    "blocked reply": (completion("Half", "content_filter"), EndpointRowError, "blocked the reply", 1),
+    "refusal": (completion(None, refusal="I cannot."), EndpointRowError, "refused.*I cannot", 1),
+    "tool call": (completion("A", "tool_calls"), EndpointRowError, "tool_calls", 1),
+    "no finish reason": (completion("A", None), EndpointRowError, "did not end normally", 1),
+    "null content": (completion(None), EndpointRowError, "no text", 1),
+    "all spent on reasoning": (completion("", "length"), EndpointRowError, "Raise `max_new_tokens`", 1),
+}
+
+
+@pytest.mark.parametrize(("response", "kind", "cause", "calls"), FAILURES.values(), ids=FAILURES)
+def test_a_failure_is_an_error_and_a_restart_goes_on(server, endpoint, tmp_path, caplog, response, kind, cause, calls):
+    for logger in (None, "openai", "httpx2"):
+        caplog.set_level(logging.DEBUG, logger)
+    remote = endpoint(concurrency=1, cache_dir=tmp_path)
+    server.respond = failing_at("Q2", response)
+    with pytest.raises(kind, match=rf"^Row 3 \(id 'q2'\): .*{cause}") as raised:
+        vilamr.generate(remote, None, questions(4), "direct")
+
+    assert {index: reply.text for index, reply in raised.value.finished.items()} == {0: "Re: Q0", 1: "Re: Q1"}
+    assert list(map(last_text, server.requests)) == ["Q0", "Q1", *["Q2"] * calls]
+    shown = [repr(remote), caplog.text, *traceback.format_exception(raised.value)]
+    assert KEY[:12] not in "".join([*shown, *(file.read_text() for file in tmp_path.iterdir())])
+
+    server.respond, server.requests = echo, []
+    replies = vilamr.generate(remote, None, questions(4), "direct")
+    assert [reply.text for reply in replies] == [f"Re: Q{index}" for index in range(4)]
+    assert list(map(last_text, server.requests)) == ["Q2", "Q3"]
+
+
+def test_calls_under_way_are_kept_and_the_fatal_failure_is_the_one_raised(server, endpoint):
+    all_sent = threading.Barrier(3, timeout=PATIENCE)
+    responses = {"Q0": failure(400), "Q1": failure(402), "Q2": completion("Kept.")}
+
+    def respond(request):
+        all_sent.wait()
+        return responses[last_text(request)]
+
+    server.respond = respond
+    with pytest.raises(EndpointFatalError, match="Row 2") as raised:
+        vilamr.generate(endpoint(), None, questions(3), "direct")
+    assert {index: reply.text for index, reply in raised.value.finished.items()} == {2: "Kept."}
+
+
+def test_describe_keeps_finished_descriptions(server, endpoint):
+    responses = iter([completion("Blocks."), failure(402)])
+    server.respond = lambda request: next(responses)
+    with pytest.raises(EndpointFatalError, match="Row 2") as raised:
+        vilamr.describe(endpoint(concurrency=1), None, [{"images": [tiny.image(seed)]} for seed in range(3)])
+    assert {index: record["description"] for index, record in raised.value.finished.items()} == {0: "Blocks."}
+
+
+def test_passing_failures_are_retried(server, endpoint):
+    responses = iter([failure(429), failure(500), completion("At last.")])
+    server.respond = lambda request: next(responses)
+    assert ask(endpoint()).text == "At last."
+
+
+def test_a_dead_endpoint(server, endpoint):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{not_listening.getsockname()[1]}/v1"
+        with pytest.raises(EndpointFatalError, match=f"Row 1: {url} cannot be reached"):
+            ask(vilamr.Endpoint(url, "mock", max_retries=0))
+
+    server.respond = lambda request: mock.HANG_UP
+    with pytest.raises(EndpointFatalError, match="cannot be reached"):
+        ask(endpoint(max_retries=0))
+
+    given_up = threading.Event()
+    server.respond = lambda request: given_up.wait(PATIENCE) and mock.HANG_UP
+    with pytest.raises(EndpointFatalError, match="did not answer in time"):
+        ask(endpoint(max_retries=0, timeout=0.05))
+    given_up.set()
+
+
+@pytest.mark.parametrize(
+    ("claim", "tokens", "expected"),
+    [("stop", 7, "stop"), ("stop", 8, "length"), ("length", 7, "length"), ("stop", 50, "stop"), ("stop", None, "stop")],
+)
+def test_finish_reason(server, endpoint, claim, tokens, expected):
+    server.respond = lambda request: completion(" Text ", claim, tokens)
+    pieces = []
+    reply = ask(endpoint(), max_new_tokens=8, on_text=lambda *piece: pieces.append(piece))
+    assert (reply.finish_reason, reply.new_tokens, pieces) == (expected, tokens or 0, [("reply", "Text")])
+
+
+def test_a_server_that_counts_no_tokens_can_still_take_images(server, endpoint):
+    server.respond = lambda request: completion("A cat.", tokens=None)
+    assert ask(endpoint(verify_media=True), example={"images": [tiny.image()]}).text == "A cat."
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(("probability", "path"), [(0.9, "direct"), (0.5, "cod+cot")])
+def test_auto_follows_the_log_probabilities(server, endpoint, probability, path):
+    logprobs = [("Red", math.log(probability)), ("<|im_end|>", -3.0)]
+    server.respond = lambda request: completion("Red", logprobs=request.get("logprobs") and logprobs)
+    reply = ask(endpoint(), "auto", {"images": [tiny.image()]})
+    assert (reply.strategy, reply.confidence) == (path, pytest.approx(probability))
+
+
+def test_auto_without_log_probabilities_is_an_error(endpoint):
+    with pytest.raises(EndpointFatalError, match="`auto` needs log-probabilities"):
+        ask(endpoint(), "auto")
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "expected"),
+    [
+        ({}, {}, {"temperature": 0}),
+        ({}, {"temperature": 0, "top_p": 0.9}, {"temperature": 0}),
+        ({}, {"do_sample": False, "temperature": 0.5}, {"temperature": 0}),
+        ({}, {"do_sample": True}, {"temperature": 1, "seed": True}),
+        ({}, {"temperature": 0.5, "top_p": 0.9, "top_k": None}, {"temperature": 0.5, "top_p": 0.9, "seed": True}),
+        ({"extra_body": {"temperature": None, "top_k": 5}}, {}, {"top_k": 5}),
+    ],
+)
+@pytest.mark.parametrize("cap", ["max_tokens", "max_completion_tokens"])
+def test_options_become_fields(server, endpoint, settings, options, expected, cap):
+    for seed in (1, 1, 2):
+        ask(endpoint(token_cap_field=cap, **settings), max_new_tokens=9, seed=seed, **options)
+    first, again, other = server.requests
+    assert first == again and (first != other) == ("seed" in expected)
+    if "seed" in expected:
+        expected = expected | {"seed": first["seed"]}
+    assert first == {"model": "mock", "messages": [{"role": "user", "content": "Why?"}], cap: 9, **expected}
+
+
+@pytest.mark.parametrize("option", ["top_k", "num_beams", "repetition_penalty", "temprature"])
+def test_an_option_that_cannot_be_sent_is_refused(server, endpoint, option):
+    with pytest.raises(ValueError, match=f"`{option}` cannot be sent"):
+        ask(endpoint(), **{option: 2})
+    assert not server.requests
+
+
+def test_the_cache_follows_content_and_settings_and_survives_damage(server, endpoint, tmp_path):
+    def calls(**settings):
+        server.requests.clear()
+        ask(endpoint(cache_dir=tmp_path / "cache", **settings), "cod", {"images": [tmp_path / "a.png"]})
+        return len(server.requests)
+
+    tiny.image(1).save(tmp_path / "a.png")
+    assert [calls(verify_media=True), calls(verify_media=True), calls(extra_body={"top_k": 5})] == [3, 0, 2]
+    tiny.image(2).save(tmp_path / "a.png")
+    assert calls() == 2
+    for file in (tmp_path / "cache").iterdir():
+        file.write_bytes(file.read_bytes()[:20])
+    assert [calls(), calls()] == [2, 0]
+
+
+def test_the_key_comes_from_the_named_variable_alone(server, endpoint, monkeypatch):
+    monkeypatch.setenv("OPENAI_ADMIN_KEY", "admin")  # The `openai` client reads it by itself.
+    monkeypatch.delenv("OTHER_KEY", raising=False)
+    with pytest.raises(ValueError, match="OTHER_KEY is not set"):
+        ask(endpoint(api_key_variable="OTHER_KEY"))
+    monkeypatch.setenv("OTHER_KEY", f"{KEY}\n{KEY}")
+    with pytest.raises(ValueError, match="the key alone"):
+        ask(endpoint(api_key_variable="OTHER_KEY"))
+
+    monkeypatch.setenv("OTHER_KEY", "other\n")
+    for variable in ("OPENAI_API_KEY", "OTHER_KEY", None):
+        ask(endpoint(api_key_variable=variable))
+    monkeypatch.delenv("OPENAI_API_KEY")
+    ask(endpoint())
+    assert [headers["Authorization"].split()[1] for headers in server.headers] == [KEY, "other", "none", "none"]
+
+
+def test_bad_settings_are_refused_without_quoting_a_key(server):
+    for settings, cause in [
+        ({"url": None}, "must start with http"),
+        ({"url": server.url.removeprefix("http://")}, "must start with http"),
+        ({"url": f"{server.url}?key={KEY}"}, "login or a query"),
+        ({"url": server.url.replace("//", f"//me:{KEY}@")}, "login or a query"),
+        ({"url": f"{server.url}/chat/completions"}, "base of the API"),
+        ({"api_key_variable": KEY}, "not the key"),
+        ({"model": ""}, "name of a `model`"),
+        ({"concurrency": 0}, "must be positive"),
+        ({"token_cap_field": "max_new_tokens"}, "must be one of"),
+        ({"extra_body": {"stream": True}}, "cannot set `stream`"),
+    ]:
+        with pytest.raises(ValueError, match=cause) as raised:
+            vilamr.Endpoint(**{"url": server.url, "model": "mock"} | settings)
+        assert KEY not in str(raised.value)
+
+
+def test_a_local_model_does_not_import_openai(checkpoint):
+    script = """
+import sys, transformers as hf, transformers_vilamr as vilamr
+model, processor = (loader.from_pretrained(sys.argv[1]) for loader in (hf.AutoModel, hf.AutoProcessor))
+vilamr.generate(model, processor, [{"question": "Why?"}], max_new_tokens=1)
+assert vilamr.Endpoint and "openai" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script, checkpoint], check=True)
