@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 import soundfile
@@ -48,6 +48,15 @@ def check_image(source: MediaSource) -> tuple[int, int]:
                 return image.size if is_on_its_side else (image.height, image.width)
     image = load_image(source)
     return image.height, image.width
+
+
+def media_kind(source: MediaSource) -> Literal["image", "audio"]:
+    """By content, not by name. A file that is neither raises the image's error."""
+    with _open(source) as file, contextlib.suppress(soundfile.LibsndfileError):
+        soundfile.info(file)
+        return "audio"
+    check_image(source)
+    return "image"
 
 
 def load_audio(source: MediaSource, sampling_rate: int) -> np.ndarray:
@@ -102,7 +111,7 @@ def name_of(source: MediaSource) -> str:
     return f"'{os.fspath(path)}'" if isinstance(path, str | os.PathLike) else "The embedded file"
 
 
-def _open(source: str | os.PathLike[str] | bytes | dict[str, Any]) -> BinaryIO:
+def _open(source: MediaSource) -> BinaryIO:
     if isinstance(source, dict):
         source = source["path"] if source.get("bytes") is None else source["bytes"]
     if isinstance(source, bytes):

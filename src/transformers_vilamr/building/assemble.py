@@ -68,8 +68,8 @@ def assemble(
 
     names = {"language_model": language_model, "vision_tower": vision_tower, "conv_tower": conv_tower}
     input_size = source_processor.crop_size if source_processor.do_center_crop else source_processor.size
+    config_options["image_size"] = config_options.get("image_size") or input_size.height or input_size.shortest_edge
     fields = {
-        "image_size": input_size.height or input_size.shortest_edge,
         "image_token_id": tokenizer.convert_tokens_to_ids(_IMAGE_TOKEN),
         "lm_head_bias": lm.get_output_embeddings().bias is not None,
         "source_models": {part: os.fspath(name) for part, name in names.items()},

@@ -1,5 +1,6 @@
 """Users' files and data sets, read into a `datasets.Dataset` of records."""
 
+import dataclasses
 import itertools
 import json
 import os
@@ -72,9 +73,21 @@ def load_examples(
 
 def iterate_rows(rows: datasets.Dataset | Iterable[Any]) -> Iterator[Any]:
     """Rows with their media left as files: `datasets` would decode every image, and lose its transparency."""
-    if isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":
-        return iter(rows.with_format(None).to_iterable_dataset().decode(False))
-    return iter(rows)
+    if not isinstance(rows, datasets.Dataset) or rows.format["type"] == "custom":
+        return iter(rows)
+    features = datasets.Features(_without_media_decoding(rows.features))
+    chunks = rows.with_format("arrow").iter(_ROWS_PER_CHUNK)
+    return (features.decode_example(row) for chunk in chunks for row in chunk.to_pylist())
+
+
+def _without_media_decoding(feature: Any) -> Any:
+    if isinstance(feature, datasets.Image | datasets.Audio):
+        return dataclasses.replace(feature, decode=False)
+    if isinstance(feature, datasets.List | datasets.LargeList):
+        return datasets.List(_without_media_decoding(feature.feature))
+    if isinstance(feature, dict):
+        return {name: _without_media_decoding(child) for name, child in feature.items()}
+    return feature
 
 
 def _read_json(path: Path) -> Iterator[Any]:

@@ -16,8 +16,6 @@ Tensors = dict[str, torch.Tensor]
 
 # What a processor returns for each token, beside the ids and the mask.
 TOKEN_TYPE_KEYS = ("mm_token_type_ids", "token_type_ids")
-# What a model needs of an image to number the tokens' positions.
-_LAYOUT_KEYS = ("image_grid_thw",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +24,11 @@ class PreparedMedium:
     num_tokens: int
     tensors: Tensors
     token_type_keys: tuple[str, ...] = ()
+
+    @property
+    def grid(self) -> Tensors:
+        """What a model needs of it to number the tokens' positions."""
+        return {key: value for key, value in self.tensors.items() if key == "image_grid_thw"}
 
 
 class MediaProcessor:
@@ -75,8 +78,7 @@ class MediaProcessor:
                 self._layouts[size] = self._layout_of_text(self.processor.get_image_text(*size))
             else:
                 blank = self.prepare({"type": "image", "image": Image.new("RGB", size[::-1])})
-                tensors = {key: value for key, value in blank.tensors.items() if key in _LAYOUT_KEYS}
-                self._layouts[size] = dataclasses.replace(blank, tensors=tensors)
+                self._layouts[size] = dataclasses.replace(blank, tensors=blank.grid)
         return self._layouts[size]
 
     @functools.lru_cache(maxsize=64)  # noqa: B019

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import jinja2
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens, render_jinja_template
 
@@ -53,9 +54,15 @@ class ChatTokenizer:
             {"role": message["role"], "content": [self._mark(part) for part in message["content"]]}
             for message in messages
         ]
-        [text], _ = render_jinja_template(
-            [marked], chat_template=self.template, add_generation_prompt=add_generation_prompt, **self._special_tokens
-        )
+        try:
+            [text], _ = render_jinja_template(
+                [marked],
+                chat_template=self.template,
+                add_generation_prompt=add_generation_prompt,
+                **self._special_tokens,
+            )
+        except jinja2.TemplateError as error:
+            raise ValueError(f"the model's chat template refuses it: {error}") from None
         return text
 
     def _mark(self, part: dict[str, Any]) -> dict[str, Any]:
@@ -81,17 +88,6 @@ class ChatTokenizer:
             return {"text": texts, "add_special_tokens": bool(self._bos)}
         bos = self.tokenizer.decode(self._bos)
         return {"text": [bos + text for text in texts], "add_special_tokens": False, "sanitize_control_tokens": True}
-
-    def count_tokens(self, texts: list[str]) -> list[int]:
-        """`len(tokenize(text))` for many texts, on all cores."""
-        backend = self.tokenizer.backend_tokenizer
-        backend.no_truncation()
-        backend.no_padding()
-        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [
-            len(self.tokenize(text)) if _MARK in text else len(self._bos) + len(encoding)
-            for text, encoding in zip(texts, encodings, strict=True)
-        ]
 
 
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -55,9 +55,7 @@ class Row:
                 end = self.ids.index(token, end) + 1
                 self._prompt_identity[end - 1] = key
 
-        grids = [self.media[key].tensors.get("image_grid_thw") for _, key in keys]
-        layout = concatenate([{"image_grid_thw": grid} for grid in grids if grid is not None])
-        self._positions = token_positions(local.model, self.ids, layout)
+        self._positions = token_positions(local.model, self.ids, concatenate([self.media[key].grid for _, key in keys]))
         self._position_shift = int(self._positions.max()) + 1 - self.prompt_length
 
         # At least the last token is read again, for its logits. It is never a medium's.

@@ -47,11 +47,15 @@ def without_adapters(model: torch.nn.Module) -> PreTrainedModel:
     return model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
 
 
+def is_known_family(model: PreTrainedModel) -> bool:
+    return without_adapters(model).config.model_type in _MODEL_TYPES
+
+
 def can_run_unpadded(model: PreTrainedModel) -> bool:
     inner = without_adapters(model)
     text_config = inner.config.get_text_config()
     return (
-        inner.config.model_type in _MODEL_TYPES
+        is_known_family(model)
         and inner.get_decoder()._supports_attention_backend
         and set(getattr(text_config, "layer_types", None) or []) <= {"full_attention"}
         and not any(getattr(text_config, setting, None) for setting in _SPECIAL_ATTENTION)

@@ -1,0 +1,81 @@
+"""Getting a model from what a user names: a checkpoint, an adapter, or nothing."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_weights
+from transformers import AutoModelForMultimodalLM, AutoProcessor, PreTrainedModel, ProcessorMixin
+from transformers.utils import PROCESSOR_NAME, find_adapter_config_file, has_file
+
+from ..hardware import default_device, default_dtype
+from .graft import graft
+from .parts import Name, load_complete
+
+
+def load_pretrained(
+    name: Name | None, *, trainable: bool = False, image_processor_options: dict[str, Any] | None = None, **options: Any
+) -> tuple[PreTrainedModel, ProcessorMixin]:
+    """The model and its processor. Without a name it is the default model, the SmolVLM graft."""
+    options = {option: value for option, value in options.items() if value is not None}
+    if name is not None:
+        model = load_model(name, trainable=trainable, **options)
+        processor = load_processor(name, options.get("revision"))
+    elif unusable := sorted(options.keys() - {"dtype"}):
+        raise ValueError(
+            f"`{unusable[0]}` needs a saved model. Run `vilamr graft --output DIR` and name DIR as the model."
+        )
+    else:
+        model, processor = graft(**options)
+
+    if image_processor_options:
+        image_processor = processor.image_processor
+        if unknown := sorted(image_processor_options.keys() - image_processor.valid_kwargs.__annotations__.keys()):
+            raise ValueError(f"{type(image_processor).__name__} has no option `{unknown[0]}`.")
+        processor.image_processor = type(image_processor).from_dict(image_processor.to_dict() | image_processor_options)
+    return model, processor
+
+
+def load_model(name: Name, *, trainable: bool = False, **options: Any) -> PreTrainedModel:
+    """A checkpoint, or an adapter on its base. A weight that is missing or does not fit is an error."""
+    name = os.fspath(name)
+    options = {option: value for option, value in options.items() if value is not None}
+    options = {"dtype": default_dtype(default_device()), "trust_remote_code": False} | options
+    if not Path(name).exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise FileNotFoundError(f"The model folder '{name}' does not exist.")
+    if not is_adapter(name, options.get("revision")):
+        return load_complete(AutoModelForMultimodalLM, name, **options)
+
+    revision = options.pop("revision", None)
+    base = load_complete(AutoModelForMultimodalLM, _find_base(name, revision), **options)
+    model = PeftModel.from_pretrained(base, name, is_trainable=trainable, revision=revision, torch_device="cpu")
+    # PEFT leaves an adapter at its zero start if a key does not match, and the result is just the base.
+    stored = load_peft_weights(name, device="cpu", revision=revision).keys()
+    if missing := sorted(get_peft_model_state_dict(model, save_embedding_layers=False).keys() - stored):
+        raise ValueError(f"The adapter '{name}' does not fit its base: it lacks {missing[0]}.")
+    return model
+
+
+def load_processor(name: Name, revision: str | None = None) -> ProcessorMixin:
+    """PEFT's own `save_pretrained` writes no processor, so an adapter may have only its base's."""
+    name = os.fspath(name)
+    if is_adapter(name, revision) and not has_file(name, PROCESSOR_NAME, revision=revision):
+        name, revision = _find_base(name, revision), None
+    return AutoProcessor.from_pretrained(name, revision=revision or "main", trust_remote_code=False)
+
+
+def is_adapter(name: Name, revision: str | None = None) -> bool:
+    return find_adapter_config_file(os.fspath(name), revision=revision) is not None
+
+
+def _find_base(adapter: str, revision: str | None) -> str:
+    base = PeftConfig.from_pretrained(adapter, revision=revision).base_model_name_or_path
+    if not base:
+        raise ValueError(f"The adapter '{adapter}' names no base. Save the model first, and adapt the saved one.")
+    # A run folder keeps its base beside its adapters, wherever it has been moved.
+    beside = Path(adapter).resolve().parent / Path(base).name
+    if Path(base).is_absolute() and Path(base).name == "base" and beside.is_dir():
+        return str(beside)
+    if Path(base).is_absolute() and not Path(base).is_dir():
+        raise FileNotFoundError(f"The adapter's base '{base}' is gone. Correct the path in its adapter_config.json.")
+    return base

@@ -1,0 +1,28 @@
+"""Folding an adapter into its base."""
+
+import torch
+from transformers import PreTrainedModel
+
+from .loading import is_adapter, load_model, load_processor
+from .output import check_is_free, save_whole
+from .parts import Name
+
+
+def merge(adapter: Name, output: Name, dtype: torch.dtype | str = torch.float32) -> None:
+    """
+    Write an adapter and its base as one model, with its processor.
+
+    Args:
+        adapter: The adapter's folder or Hub id.
+        output: A new or empty folder.
+        dtype: Half precision halves the size, but rounds away the changes that are small beside the base's weights.
+    """
+    check_is_free(output)
+    model = load_merged(adapter)
+    save_whole(output, model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype), load_processor(adapter))
+
+
+def load_merged(adapter: Name) -> PreTrainedModel:
+    if not is_adapter(adapter):
+        raise ValueError(f"'{adapter}' is not an adapter: it has no adapter_config.json.")
+    return load_model(adapter, dtype=torch.float32).merge_and_unload()

@@ -1,0 +1,53 @@
+"""The card of a tuned model."""
+
+from pathlib import Path
+
+from huggingface_hub import ModelCard, ModelCardData
+from transformers import PreTrainedConfig
+
+from ..model.configuration_vilamr import ViLaMRConfig
+from ..model.model_card import describe_parts, usage_snippet
+from .configuration import ViLaMRTrainingConfig
+from .schedule import Schedule
+
+
+def build_model_card(
+    config: PreTrainedConfig,
+    args: ViLaMRTrainingConfig,
+    schedule: Schedule,
+    *,
+    model_id: str,
+    dataset_name: str | None,
+    tags: list[str],
+    has_adapter: bool,
+) -> ModelCard:
+    data = schedule.data
+    # A folder on the trainer's disk means nothing to a reader, and the Hub refuses it as metadata.
+    names = [config.name_or_path] if config.name_or_path else (getattr(config, "source_models", None) or {}).values()
+    metadata = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="image-text-to-text",
+        base_model=[name for name in names if not Path(name).exists()] or None,
+        tags=sorted({"vilamr", "generated_from_trainer", *tags}),
+    )
+    tuned = "the connector" if args.freeze_language_model else "an adapter" if has_adapter else "the language model"
+    images = len({key for keys in data.image_keys for key in keys})
+    sources = ", ".join(f"{source} ({count:,})" for source, count in data.sources.most_common() if source)
+    origin = (
+        f" from `{Path(dataset_name).name if Path(dataset_name).exists() else dataset_name}`" if dataset_name else ""
+    )
+    facts = [
+        f"Tuned: {tuned}, for {schedule.num_steps:,} steps of {schedule.step_size} rows at a rate of {args.learning_rate}.",
+        f"Curriculum: {schedule.summary()}",
+        f"Data: {len(data.pools):,} rows about {images:,} images{origin}."
+        + (f" Sources: {sources}." if sources else ""),
+        f"Strategy: `{data.strategy}`, which `generate` and `vilamr ask` use by default.",
+    ]
+    sections = [
+        f"---\n{metadata.to_yaml()}\n---",
+        f"# {Path(model_id).name}",
+        describe_parts(config) if isinstance(config, ViLaMRConfig) else f"A tuned `{config.model_type}` model.",
+        "## Training\n\n" + "\n".join(f"- {fact}" for fact in facts),
+        usage_snippet(model_id),
+    ]
+    return ModelCard("\n\n".join(section.strip() for section in sections) + "\n")

@@ -1,0 +1,83 @@
+"""The run's plan: which rows come in which step."""
+
+import collections
+import math
+from typing import Any
+
+from transformers import TrainerCallback, TrainerState
+
+from .balancing import BalancedSampler
+from .configuration import ViLaMRTrainingConfig
+from .curriculum import DEFAULT_RATIOS, CurriculumSampler, EpochSampler
+from .preflight import DataSummary
+
+
+class Schedule(TrainerCallback):
+    def __init__(self, data: DataSummary, args: ViLaMRTrainingConfig) -> None:
+        self.data = data
+        self.step_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+        self.order = self._choose_order(args)
+        self.sampler = BalancedSampler(
+            self.order, data.estimated_lengths, args.per_device_train_batch_size, self.step_size
+        )
+        self.steps_per_epoch = math.ceil(len(self.order) / self.step_size)
+        self.num_steps = (
+            args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * self.steps_per_epoch)
+        )
+
+    def _choose_order(self, args: ViLaMRTrainingConfig) -> EpochSampler:
+        seed = args.seed if args.data_seed is None else args.data_seed
+        grouping = {"group_keys": self.data.group_keys, "max_group_size": args.max_rows_per_image}
+        if not any(self.data.pools) and (args.reasoning_ratios or args.round_size):
+            raise ValueError(
+                "`reasoning_ratios` and `round_size` need data with pools, but no row has a `pool`. Set each row's to "
+                "'understanding' or 'reasoning', or remove these settings to train in ordinary epochs."
+            )
+        if not any(self.data.pools) or not args.curriculum:
+            return EpochSampler(seed=seed, **grouping)  # type: ignore[arg-type]
+        ratios, round_size = args.reasoning_ratios or DEFAULT_RATIOS, args.round_size
+        if round_size is None and args.max_steps > 0:  # Or else a short run would never leave the first round.
+            round_size = math.ceil(args.max_steps / len(ratios)) * self.step_size
+        return CurriculumSampler(self.data.pools, ratios, round_size, seed, multiple_of=self.step_size, **grouping)  # type: ignore[arg-type]
+
+    def on_epoch_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        # `set_epoch` does not get through accelerate's wrappers on a resumed run.
+        self.order.epoch = state.global_step // self.steps_per_epoch
+
+    def round_of(self, step: int) -> int | None:
+        """The round that a finished step belongs to. Both count from 1."""
+        if not isinstance(self.order, CurriculumSampler):
+            return None
+        return (max(step, 1) - 1) % self.steps_per_epoch * self.step_size // self.order.round_size + 1
+
+    def summary(self) -> str:
+        if isinstance(self.order, CurriculumSampler):
+            text = self.order.summary()
+        else:
+            text = f"Ordinary epochs of {len(self.order):,} rows."
+        if self.num_steps < self.steps_per_epoch:
+            text += f" The run stops after {self.num_steps:,} of the {self.steps_per_epoch:,} steps that this takes."
+        return text
+
+    def layout(self) -> dict[str, Any]:
+        """All that decides which rows a step gets."""
+        return {
+            "data": self.data.fingerprint,
+            "global batch size": self.step_size,
+            "seed": self.order.seed,
+            "reasoning_ratios": getattr(self.order, "reasoning_ratios", None),
+            "round_size": getattr(self.order, "round_size", None),
+            "max_rows_per_image": self.order.max_group_size,
+        }
+
+    def images_seen_once(self, batch_size: int) -> set[str]:
+        """The images that only one batch of the whole run holds, so that caching them would gain nothing."""
+        if self.num_steps > self.steps_per_epoch:
+            return set()
+        last_batch: dict[str, int] = {}
+        batches: collections.Counter[str] = collections.Counter()
+        for position, row in zip(range(self.num_steps * self.step_size), self.sampler, strict=False):
+            for key in self.data.image_keys[row]:
+                batches[key] += last_batch.get(key) != position // batch_size
+                last_batch[key] = position // batch_size
+        return {key for key, count in batches.items() if count == 1}

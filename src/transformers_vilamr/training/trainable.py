@@ -1,0 +1,102 @@
+"""Which parts of a model train, in what precision, and at which rate."""
+
+import copy
+import re
+
+import torch
+from peft import PeftConfig
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ..generation.unpadded import without_adapters
+from ..hardware import free_memory
+from ..model.modeling_vilamr import ViLaMRPreTrainedModel
+from .configuration import ViLaMRTrainingConfig
+
+_ADAPTER_RATE, _FULL_RATE, _STAGE_ONE_RATE, _CONNECTOR_RATE_BESIDE_ADAPTER = 4e-4, 5e-5, 2e-3, 3e-5
+
+
+def has_connector(model: nn.Module) -> bool:
+    """Whether this is a ViLaMR. Another VLM's projector counts as part of its tower."""
+    return isinstance(without_adapters(model), ViLaMRPreTrainedModel)
+
+
+def find_towers(model: nn.Module) -> dict[str, nn.Module]:
+    """By name, what lies between the pixels and the connector."""
+    inner = without_adapters(model)
+    decoder = inner.get_decoder()
+    return {
+        name: module
+        for name, module in inner.base_model.named_children()
+        if module is not decoder and not (name == "connector" and has_connector(model))
+    }
+
+
+def connector_parameters(model: nn.Module) -> list[nn.Parameter]:
+    if not has_connector(model):
+        return []
+    return [weight for weight in without_adapters(model).base_model.connector.parameters() if weight.requires_grad]
+
+
+def confine_adapter(config: PeftConfig, model: PreTrainedModel, args: ViLaMRTrainingConfig) -> PeftConfig:
+    """A copy that adapts the language model, leaves frozen towers alone, and trains the connector whole."""
+    config = copy.deepcopy(config)
+    if has_connector(model) and "connector" not in (config.modules_to_save or []):
+        config.modules_to_save = [*(config.modules_to_save or []), "connector"]
+    if not hasattr(config, "target_modules"):
+        return config
+
+    untouched = [*(find_towers(model) if args.freeze_towers else []), *(["connector"] if has_connector(model) else [])]
+    outside = rf"{model.base_model_prefix}\.({'|'.join(untouched)})\..*"
+    if config.target_modules in (None, "all-linear"):
+        names = [
+            name
+            for name, module in model.base_model.named_modules(prefix=model.base_model_prefix)
+            if isinstance(module, nn.Linear | Conv1D) and not re.fullmatch(outside, name)
+        ]
+        # One pattern for all the layers of a stack.
+        patterns = {re.sub(r"\.\d+(?=\\\.)", r".\\d+", re.escape(name)) for name in names}
+        config.target_modules = "|".join(sorted(patterns))
+    else:
+        # Names match by their last part, and the ViT has a `q_proj` too.
+        excluded = config.exclude_modules or []
+        patterns = {excluded} if isinstance(excluded, str) else {rf"(.*\.)?{re.escape(name)}" for name in excluded}
+        config.exclude_modules = "|".join([outside, *sorted(patterns)])
+    return config
+
+
+def freeze_and_upcast(model: nn.Module, args: ViLaMRTrainingConfig, has_adapter: bool) -> None:
+    if args.freeze_language_model:
+        if has_adapter or not has_connector(model):
+            raise ValueError("`freeze_language_model` trains a ViLaMR's connector alone. It takes no adapter.")
+        for module in (model.get_decoder(), model.get_output_embeddings()):  # type: ignore[operator]
+            module.requires_grad_(False)
+    if args.freeze_towers:
+        for tower in find_towers(model).values():
+            tower.requires_grad_(False)
+    # Small updates round away in half precision. All of the model changes, since a checkpoint has one dtype.
+    if not has_adapter and not (args.freeze_language_model and args.freeze_towers):
+        model.float()
+    for parameter in connector_parameters(model):
+        parameter.data = parameter.data.float()
+
+
+def fill_in_learning_rates(args: ViLaMRTrainingConfig, has_adapter: bool) -> None:
+    if args.learning_rate is None:
+        without_adapter = _STAGE_ONE_RATE if args.freeze_language_model else _FULL_RATE
+        args.learning_rate = _ADAPTER_RATE if has_adapter else without_adapter
+    if args.connector_learning_rate is None:
+        args.connector_learning_rate = _CONNECTOR_RATE_BESIDE_ADAPTER if has_adapter else args.learning_rate
+
+
+def needs_checkpointing(model: PreTrainedModel, batch_tokens: int, args: ViLaMRTrainingConfig) -> bool:
+    """Whether the largest batch's activations might not fit beside the gradients and the optimiser's state."""
+    config = model.config.get_text_config()
+    inner_size = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    value_bytes = 2 if args.bf16 or args.fp16 else model.dtype.itemsize
+    activations = batch_tokens * config.num_hidden_layers * (20 * config.hidden_size + 5 * inner_size) * value_bytes
+    optimiser = 12 * sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    if not args.freeze_towers:
+        activations *= 2
+    return activations + optimiser > 0.8 * free_memory(torch.device(args.device))

@@ -1,0 +1,308 @@
+"""`ViLaMRTrainer`."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import heapq
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+from accelerate.utils import is_peft_model
+from peft import PeftConfig
+from torch.utils.data import DataLoader, Sampler
+from transformers import AutoProcessor, PreTrainedModel, ProcessorMixin, TrainingArguments, set_seed
+from trl import SFTTrainer
+
+from ..building.loading import load_model
+from ..data.loading import load_examples
+from ..data.media_inputs import MediaProcessor, concatenate
+from ..data.prompts import Prompts
+from ..generation import unpadded
+from ..generation.local import context_length, stop_token_ids
+from . import resuming, trainable
+from .accuracy import generated_accuracy
+from .collator import RecordCollator
+from .configuration import ViLaMRTrainingConfig
+from .feature_cache import FeatureCache, default_directory
+from .frozen_towers import BatchImage, FrozenTowers, features_fingerprint
+from .labels import Labeller
+from .loss import PoolLosses, scoring_only
+from .model_card import build_model_card
+from .preflight import check_rows
+from .saving import AdapterSaver, remove_adapter_files
+from .schedule import Schedule
+
+
+class ViLaMRTrainer(SFTTrainer):
+    """
+    `trl.SFTTrainer` with the progressive curriculum, for a ViLaMR or another vision-language model.
+
+    Args:
+        model: A model, with or without PEFT, or its Hub id or folder.
+        args: A `ViLaMRTrainingConfig`.
+        train_dataset: What `load_examples` returns or takes.
+        eval_dataset: The same, or a dict of them.
+        processing_class: The model's processor.
+        peft_config: A bare `LoraConfig()` adapts the language model's linear layers and trains the connector whole.
+        prompts: The wording to train with, which the saved model remembers. Defaults to the model's own.
+        kwargs: The other arguments of `trl.SFTTrainer`, except `data_collator` and `formatting_func`.
+    """
+
+    _tag_names = [*SFTTrainer._tag_names, "vilamr"]
+    dataset_name: str | None = None  # For the model card.
+
+    def __init__(
+        self,
+        model: PreTrainedModel | str,
+        args: TrainingArguments | None = None,
+        *,
+        train_dataset: Any,
+        eval_dataset: Any = None,
+        processing_class: ProcessorMixin | None = None,
+        peft_config: PeftConfig | None = None,
+        prompts: Prompts | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if kwargs.get("data_collator") or kwargs.get("formatting_func"):
+            raise ValueError("`ViLaMRTrainer` makes its own batches. To make yours, use `trl.SFTTrainer`.")
+        args = _as_our_config(args)
+        if isinstance(model, str):
+            set_seed(args.seed)
+            options = {"quantization_config": kwargs.pop("quantization_config", None), **(args.model_init_kwargs or {})}
+            model, args.model_init_kwargs = load_model(model, trainable=True, **options), None
+        if processing_class is None and not model.name_or_path:
+            raise ValueError("Pass the processor that came with this model as `processing_class`.")
+        processor = processing_class or AutoProcessor.from_pretrained(model.name_or_path)
+        has_adapter = peft_config is not None or is_peft_model(model)
+        trainable.fill_in_learning_rates(args, has_adapter)
+        args.max_length = args.max_length or context_length(model)
+        args.remove_unused_columns = False
+        # These need logits for every position.
+        self._needs_logits = (
+            any(map(kwargs.get, ("compute_metrics", "compute_loss_func"))) or args.label_smoothing_factor
+        )
+
+        super().__init__(
+            model,
+            args,
+            data_collator=list,  # Ours needs the model as TRL leaves it.
+            train_dataset=load_examples(train_dataset),
+            eval_dataset=_load_eval_examples(eval_dataset),
+            processing_class=processor,
+            peft_config=peft_config and trainable.confine_adapter(peft_config, model, args),
+            **kwargs,
+        )
+        trainable.freeze_and_upcast(self.model, args, has_adapter)
+        self._inner = unpadded.without_adapters(self.model)
+        self._set_up_batches(prompts or Prompts.from_processor(processor))
+        self._set_up_schedule()
+        self._pool_losses = {mode: PoolLosses(args.device) for mode in ("train", "eval")}
+        self._adapter_saver = AdapterSaver(self.model, processor, Path(args.output_dir)) if has_adapter else None
+        self._is_saving_checkpoint = False
+
+    def _set_up_batches(self, prompts: Prompts) -> None:
+        args, processor = self.args, self.processing_class
+        is_known = unpadded.is_known_family(self.model)
+        self.data_collator = RecordCollator(
+            labeller=Labeller(processor, prompts, args.plain_captions),
+            images=MediaProcessor(processor),
+            positions=functools.partial(unpadded.token_positions, self._inner) if is_known else None,
+            packs=args.pack_rows and unpadded.can_run_unpadded(self.model) and not self._needs_logits,
+        )
+        generation_config = self._inner.generation_config
+        generation_config.eos_token_id = stop_token_ids(generation_config, self.data_collator.labeller.chat)
+
+        self._frozen_towers = None
+        if args.freeze_towers and is_known:
+            dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+            if args.feature_cache_gb > 0:
+                directory = Path(args.feature_cache_dir or default_directory())
+                self.data_collator.cache = FeatureCache(directory, int(args.feature_cache_gb * 1e9))
+                self.data_collator.fingerprint = features_fingerprint(self._inner, processor, dtype)
+            self._frozen_towers = FrozenTowers(self._inner, self.data_collator.cache, dtype)
+
+    def _set_up_schedule(self) -> None:
+        args, collator = self.args, self.data_collator
+        data = check_rows(self.train_dataset, collator.labeller, collator.images, args.max_length)
+        self._check_eval_rows(self.eval_dataset)
+        self.schedule = Schedule(data, args)
+        self.add_callback(self.schedule)
+        seen_once = self.schedule.images_seen_once(args.per_device_train_batch_size)
+        self._seen_once = {f"{collator.fingerprint}-{key}" for key in seen_once}
+        if not args.plain_captions:
+            dataclasses.replace(collator.labeller.prompts, strategy=data.strategy).store_in(self.processing_class)
+        if args.checkpoint_if_needed:
+            batch_tokens = sum(heapq.nlargest(args.per_device_train_batch_size, data.estimated_lengths))
+            args.activation_checkpointing = trainable.needs_checkpointing(self._inner, batch_tokens, args)
+
+    def _check_eval_rows(self, eval_dataset: Any) -> None:
+        for dataset in eval_dataset.values() if isinstance(eval_dataset, dict) else filter(None, [eval_dataset]):
+            check_rows(dataset, self.data_collator.labeller, self.data_collator.images, self.args.max_length)
+
+    def _get_train_sampler(self, train_dataset: datasets.Dataset | None = None) -> Sampler[int]:
+        return self.schedule.sampler
+
+    def create_optimizer(self, model: torch.nn.Module | None = None) -> torch.optim.Optimizer:
+        if self.optimizer is not None:
+            return self.optimizer
+        optimizer = super().create_optimizer(model)
+        connector = set(trainable.connector_parameters(self.model))
+        for group in list(optimizer.param_groups):
+            if moved := [parameter for parameter in group["params"] if parameter in connector]:
+                group["params"] = [parameter for parameter in group["params"] if parameter not in connector]
+                optimizer.add_param_group(group | {"params": moved, "lr": self.args.connector_learning_rate})
+        optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+        return optimizer
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = str(resuming.last_checkpoint(self.args.output_dir) or "")
+            if not resume_from_checkpoint:
+                raise ValueError(f"'{self.args.output_dir}' holds no checkpoint to resume from.")
+        if resume_from_checkpoint:
+            resuming.check_layout(Path(resume_from_checkpoint), self.schedule.layout())
+        if self._adapter_saver and self.args.should_save:
+            self._adapter_saver.check_destination(Path(self.args.output_dir), self._is_pushed)
+            self._adapter_saver.write_base()
+        self.accelerator.print(self.schedule.summary())
+        return super().train(resume_from_checkpoint, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with self._attention():  # Activation checkpointing runs the layers again in the backward pass.
+            return super().training_step(*args, **kwargs)
+
+    def compute_loss(
+        self,
+        model: torch.nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        inputs = dict(inputs)
+        places, pools = inputs.pop("label_places"), inputs.pop("label_pools")
+        inputs |= self._image_inputs(inputs.pop("images"))
+        if "attend" in inputs:
+            inputs["attend"] = inputs["attend"].to(self.args.device)
+        if self._needs_logits:
+            del inputs["shift_labels"]
+
+        def forward(**model_inputs: Any) -> Any:
+            outputs = model(**model_inputs)
+            if model_inputs.get("fused_lm_head"):
+                self._pool_losses[self._mode].add(outputs.log_probs[outputs.label_mask], pools)
+            return outputs
+
+        with self._attention(), contextlib.nullcontext() if self._needs_logits else scoring_only(self._inner, places):
+            return super().compute_loss(forward, inputs, return_outputs, num_items_in_batch)
+
+    def _image_inputs(self, images: list[BatchImage]) -> dict[str, Any]:
+        if self._frozen_towers:
+            return self._frozen_towers.model_inputs(images, self._seen_once)
+        return self._prepare_input(concatenate([image.pixels or {} for image in images]))
+
+    def _attention(self) -> contextlib.AbstractContextManager[None]:
+        return unpadded.delegated_attention(self._inner) if self.data_collator.packs else contextlib.nullcontext()
+
+    @property
+    def _mode(self) -> str:
+        return "train" if self.model.training else "eval"
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        for name, loss in self._pool_losses[self._mode].collect(self.accelerator).items():
+            self._metrics[self._mode][name].append(loss)
+        if "loss" in logs and (current_round := self.schedule.round_of(self.state.global_step)):
+            logs["round"] = current_round
+        super().log(logs, start_time)
+
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        # A name picks one of the data sets that were loaded at the start.
+        if eval_dataset is not None and not (
+            isinstance(eval_dataset, str) and eval_dataset in (self.eval_dataset or ())
+        ):
+            eval_dataset = _load_eval_examples(eval_dataset)
+            self._check_eval_rows(eval_dataset)
+        return super().evaluate(eval_dataset, *args, **kwargs)
+
+    def evaluation_loop(
+        self, dataloader: DataLoader, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
+    ) -> Any:
+        output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
+        if self.args.eval_max_new_tokens and not self.args.plain_captions:
+            scores = generated_accuracy(
+                self.model, self.processing_class, dataloader.dataset, self.args.eval_max_new_tokens
+            )
+            output.metrics.update({f"{metric_key_prefix}_{name}": score for name, score in scores.items()})
+        return output
+
+    @property
+    def _is_pushed(self) -> bool:
+        return self.hub_model_id is not None
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        self._is_saving_checkpoint = True
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self._is_saving_checkpoint = False
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, torch.Tensor] | None = None) -> None:
+        folder, saver = Path(output_dir or self.args.output_dir), self._adapter_saver
+        save_as_trainer_does = functools.partial(super()._save, state_dict=state_dict)
+        if not self.args.should_save:
+            save_as_trainer_does(str(folder))
+        elif self._is_saving_checkpoint:
+            # Never merged: resuming would load the whole model and skip the adapter.
+            save_as_trainer_does(str(folder))
+            resuming.save_layout(folder, self.schedule.layout())
+        else:
+            if saver:
+                saver.check_destination(folder, self._is_pushed)
+            folder.mkdir(parents=True, exist_ok=True)
+            if saver and saver.must_merge(self._is_pushed):
+                saver.save_merged(folder, save_as_trainer_does)
+            else:
+                remove_adapter_files(folder)
+                save_as_trainer_does(str(folder))
+            self._write_model_card(folder)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        # An adapter whose base is on this disk is of no use on the Hub, and would later shadow the merged model.
+        if not (self._adapter_saver and self._adapter_saver.must_merge(is_pushed=True)):
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
+    ) -> None:
+        self.dataset_name = dataset_name or self.dataset_name
+        if self.is_world_process_zero():
+            self._write_model_card(Path(self.args.output_dir), [tags] if isinstance(tags, str) else tags)
+
+    def _write_model_card(self, folder: Path, tags: list[str] | None = None) -> None:
+        build_model_card(
+            self._inner.config,
+            self.args,
+            self.schedule,
+            model_id=self.hub_model_id or str(folder),
+            dataset_name=self.dataset_name,
+            tags=[*self._tag_names, *(tags or [])],
+            has_adapter=self._adapter_saver is not None,
+        ).save(folder / "README.md")
+
+
+def _as_our_config(args: TrainingArguments | None) -> ViLaMRTrainingConfig:
+    """A copy, since the trainer fills in what depends on the model."""
+    if args is None or isinstance(args, ViLaMRTrainingConfig):
+        return copy.copy(args) or ViLaMRTrainingConfig()
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.init}
+    return ViLaMRTrainingConfig(
+        **{name: value for name, value in given.items() if "gradient_checkpointing" not in name}
+    )
+
+
+def _load_eval_examples(source: Any) -> Any:
+    if isinstance(source, dict):
+        return {name: load_examples(dataset) for name, dataset in source.items()}
+    return None if source is None else load_examples(source)

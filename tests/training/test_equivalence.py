@@ -1,0 +1,114 @@
+"""Every shortcut gives the loss and the gradients of stock calls on one row at a time."""
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+import transformers_vilamr as vilamr
+from tests import tiny
+from tests.training.runs import active_lora, gradients, loss_and_gradients, make_trainer, pooled_rows
+from transformers_vilamr.data.messages import media_parts
+from transformers_vilamr.media import load_image
+
+ALL_ROWS = list(range(12))
+
+
+def stock_loss_and_gradients(trainer, rows):
+    """Inputs from the processor itself, and the loss from the model's own head."""
+    model, processor, labeller = trainer.model.train(), trainer.processing_class, trainer.data_collator.labeller
+    model.zero_grad()
+    total, count = 0, 0
+    for row in rows:
+        messages = labeller.messages(trainer.train_dataset[row])
+        images = [load_image(part["image"]) for part in media_parts(messages)]
+        prompt = processor.apply_chat_template(messages[:-1], add_generation_prompt=True)
+        whole = processor.apply_chat_template(messages).rstrip().removesuffix(labeller.chat.stop_token)
+        inputs, prompt_inputs = (
+            processor(text=[text], images=[images] if images else None, return_tensors="pt").to(model.device)
+            for text in (whole + labeller.chat.stop_token, prompt)
+        )
+        start = prompt_inputs["input_ids"].shape[1]
+        logits = model(**inputs).logits[0, start - 1 : -1]
+        total = total + torch.nn.functional.cross_entropy(logits, inputs["input_ids"][0, start:], reduction="sum")
+        count += len(logits)
+    (total / count).backward()
+    return (total / count).detach(), gradients(model)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-3)
+    assert sum(gradient.abs().sum() for gradient in expected[1].values()) > 0
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("pack_rows", [True, False])
+@pytest.mark.parametrize("lora", [True, False])
+def test_packed_shared_and_cached_equal_separate_and_live(assembled, tmp_path, lora, pack_rows, checkpointing):
+    trainer = make_trainer(*assembled, tmp_path, peft_config=active_lora() if lora else None, pack_rows=pack_rows)
+    expected = stock_loss_and_gradients(trainer, ALL_ROWS)
+    if checkpointing:
+        trainer.model.activation_checkpointing_enable()
+    assert_same(loss_and_gradients(trainer, [ALL_ROWS]), expected)
+    assert len(list(trainer.data_collator.cache.directory.glob("*.features"))) == 5
+    assert_same(loss_and_gradients(trainer, [ALL_ROWS]), expected)
+
+
+@pytest.mark.parametrize("pack_rows", [True, False])
+@pytest.mark.parametrize("freeze_towers", [True, False])
+@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen2_5_vl", "qwen3_vl"])
+def test_stock_models_get_their_own_loss(stock_models, tmp_path, family, freeze_towers, pack_rows):
+    folder = stock_models(family)
+    rows = pooled_rows()
+    rows[3]["images"] = [tiny.image(9, (20, 90))]
+    model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+    trainer = make_trainer(
+        model, processor, tmp_path, rows, active_lora(), freeze_towers=freeze_towers, pack_rows=pack_rows
+    )
+    assert trainer.data_collator.packs == pack_rows
+    expected = stock_loss_and_gradients(trainer, ALL_ROWS)
+    for _ in ("live", "cached"):
+        assert_same(loss_and_gradients(trainer, [ALL_ROWS]), expected)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "packs"),
+    [
+        ("llama", {"attn_implementation": "eager"}, True),
+        ("gpt2", {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}, True),
+        ("gemma3_text", {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 5.0}, False),
+    ],
+)
+def test_other_language_models(parts, tmp_path, model_type, config, packs):
+    attention = config.pop("attn_implementation", "sdpa")
+    folder = tiny.language_model(tmp_path / "lm", model_type, **config)
+    model, processor = vilamr.assemble(folder, parts.vision_tower, parts.conv_tower, dtype=torch.float32)
+    model.set_attn_implementation(attention)
+    trainer = make_trainer(model, processor, tmp_path, peft_config=active_lora())
+    assert trainer.data_collator.packs == packs
+    assert_same(loss_and_gradients(trainer, [ALL_ROWS]), stock_loss_and_gradients(trainer, ALL_ROWS))
+
+
+def test_rows_that_share_an_image_run_its_tokens_once(assembled, tmp_path):
+    model, processor = assembled
+    trainer = make_trainer(model, processor, tmp_path)
+    batch = trainer.data_collator([trainer.train_dataset[row] for row in (0, 4, 9, 1, 0)])
+    assert (batch["input_ids"] == model.config.image_token_id).sum() == 2 * model.config.image_seq_length
+    assert_same(loss_and_gradients(trainer, [[0, 4, 9, 1, 0]]), stock_loss_and_gradients(trainer, [0, 4, 9, 1, 0]))
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_accumulated_equals_one_batch(assembled, tmp_path, lora):
+    rows = [{"image": tiny.image(), "question": "Why?", "answer": answer} for answer in ("A", "the square " * 25)]
+    trainer = make_trainer(*assembled, tmp_path, rows, active_lora() if lora else None)
+    assert_same(loss_and_gradients(trainer, [[0], [1]]), loss_and_gradients(trainer, [[0, 1]]))
+
+
+def test_head_runs_only_on_labelled_positions(assembled, tmp_path, monkeypatch):
+    from trl.trainer.utils import _ChunkedLogProbFunction
+
+    trainer, scored, apply = make_trainer(*assembled, tmp_path), [], _ChunkedLogProbFunction.apply
+    monkeypatch.setattr(
+        _ChunkedLogProbFunction, "apply", lambda hidden, *args: scored.append(len(hidden)) or apply(hidden, *args)
+    )
+    loss_and_gradients(trainer, [[0]])
+    assert scored == [len(trainer.processing_class.tokenizer.encode("Blocks. ")) + 1]
