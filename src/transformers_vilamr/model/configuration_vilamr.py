@@ -1,7 +1,7 @@
 """ViLaMR model configuration."""
 
 import os
-from typing import Any
+from typing import Any, cast
 
 from huggingface_hub.dataclasses import strict
 from transformers import AutoConfig, PreTrainedConfig
@@ -104,7 +104,7 @@ class ViLaMRConfig(InstalledCodeMixin, PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
         self.tie_word_embeddings = getattr(self.text_config, "tie_word_embeddings", False)
-        self.image_size = self.image_size or self.vision_config.image_size
+        self.image_size = self.image_size or cast(PreTrainedConfig, self.vision_config).image_size
         self.auto_map = dict(MODEL_AUTO_MAP)
 
         if self.spatial_merge_size < 1 or self.grid_size % self.spatial_merge_size:
@@ -120,7 +120,7 @@ class ViLaMRConfig(InstalledCodeMixin, PreTrainedConfig):
     @property
     def grid_size(self) -> int:
         """Cells a side in both towers' feature grids."""
-        return self.image_size // self.vision_config.patch_size
+        return self.image_size // cast(PreTrainedConfig, self.vision_config).patch_size
 
     @property
     def image_seq_length(self) -> int:
@@ -129,4 +129,4 @@ class ViLaMRConfig(InstalledCodeMixin, PreTrainedConfig):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
         write_auto_module(save_directory)
-        super().save_pretrained(save_directory, push_to_hub=push_to_hub, **kwargs)
+        super().save_pretrained(os.fspath(save_directory), push_to_hub=push_to_hub, **kwargs)

@@ -4,7 +4,7 @@ import base64
 import math
 import os
 import re
-from typing import Any, Literal, Unpack
+from typing import Any, Literal
 
 import torch
 from huggingface_hub.utils import httpx
@@ -12,7 +12,7 @@ from PIL import Image
 from transformers import BatchFeature
 from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD, PILImageResampling, SizeDict
-from transformers.processing_utils import ImagesKwargs
+from transformers.processing_utils import ImagesKwargs, Unpack
 
 from .. import media
 from .remote_code import IMAGE_PROCESSOR_AUTO_MAP, InstalledCodeMixin, write_auto_module
@@ -24,7 +24,7 @@ _LONGEST_SQUARED_EDGE = 8192
 _BASE64_IMAGE = re.compile(r"(data:image/[^,]+,)?[A-Za-z0-9+/\s]{40,}=*\s*")
 
 
-class ViLaMRImageProcessorKwargs(ImagesKwargs, total=False):
+class ViLaMRImageProcessorKwargs(ImagesKwargs, total=False):  # type: ignore[call-arg]
     """
     fit (`str`, *optional*, defaults to `"pad"`):
         How an image becomes square: `"pad"` with the mean colour as in the paper, `"crop"` the centre, or `"stretch"`.
@@ -141,7 +141,7 @@ class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> Any:
         write_auto_module(save_directory)
-        return super().save_pretrained(save_directory, push_to_hub=push_to_hub, **kwargs)
+        return super().save_pretrained(os.fspath(save_directory), push_to_hub=push_to_hub, **kwargs)
 
 
 def _scale_longest_edge(height: int, width: int, edge: int) -> tuple[int, int]:

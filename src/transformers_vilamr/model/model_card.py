@@ -1,11 +1,48 @@
 """The model card of a ViLaMR: what it is made of, and how to ask it."""
 
 import json
+import os
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import ModelCardData
+from huggingface_hub import ModelCard, ModelCardData
+from transformers import PreTrainedConfig
 
 from .configuration_vilamr import ViLaMRConfig
+
+# What Transformers writes into the blank card of a new repository.
+_BLANK_CARD_DESCRIPTION = (
+    "This is the model card of a 🤗 transformers model that has been pushed on the Hub. "
+    "This model card has been automatically generated."
+)
+
+
+class ModelCardMixin:
+    """Gives a saved or pushed model a card, unless it has one."""
+
+    config: ViLaMRConfig
+
+    def save_pretrained(
+        self: Any, save_directory: str | os.PathLike[str], is_main_process: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
+        super().save_pretrained(save_directory, is_main_process, *args, **kwargs)  # type: ignore[misc]
+        folder = Path(save_directory).resolve()
+        if self.should_save_on_this_rank(is_main_process) and not (folder / "README.md").exists():
+            (folder / "README.md").write_text(describe_model(self.config, folder.name), encoding="utf-8")
+
+    def _upload_modified_files(
+        self, working_dir: str | os.PathLike[str], repo_id: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Both ways to push end here, with the repository's own card or a blank one in `working_dir`."""
+        path = Path(working_dir, "README.md")
+        card = ModelCard.load(path)
+        blank = ModelCard.from_template(ModelCardData(), model_description=_BLANK_CARD_DESCRIPTION)
+        if card.text.strip() == blank.text.strip():
+            ours = ModelCard(describe_model(self.config, repo_id))
+            tags = dict.fromkeys([*ours.data.get("tags"), *card.data.get("tags", [])])
+            ours.data = ModelCardData(**ours.data.to_dict() | card.data.to_dict() | {"tags": list(tags)})
+            ours.save(path)
+        return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)  # type: ignore[misc]
 
 
 def describe_model(config: ViLaMRConfig, model_id: str) -> str:
@@ -20,7 +57,8 @@ def describe_model(config: ViLaMRConfig, model_id: str) -> str:
 
 def describe_parts(config: ViLaMRConfig) -> str:
     """The Markdown section "Parts": where each part came from, and its shape."""
-    sources, vit, lm = config.source_models or {}, config.vision_config, config.get_text_config()
+    vit: PreTrainedConfig = config.vision_config
+    lm, sources = config.get_text_config(), config.source_models or {}
     donor = sources.get("donor")
     grid = f"grid {config.grid_size} x {config.grid_size}"
     rows = [

@@ -1,6 +1,6 @@
 """PyTorch ViLaMR model."""
 
-from typing import Unpack
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,13 +12,15 @@ from transformers.modeling_outputs import (
     MultimodalCausalLMOutputWithPast,
 )
 from transformers.modeling_utils import slice_logits_to_keep
+from transformers.processing_utils import Unpack
 from transformers.utils import TransformersKwargs, can_return_tuple, torch_compilable_check
 from transformers.utils.deprecation import deprecate_kwarg
 
 from .configuration_vilamr import ViLaMRConfig
 from .connector import ViLaMRConnector
+from .model_card import ModelCardMixin
 from .remote_code import InstalledCodeMixin
-from .towers import ViLaMRConvTower, build_vision_tower
+from .towers import ViLaMRConvTower, build_vision_tower, init_bare_conv_parameters
 
 
 class ViLaMRPreTrainedModel(InstalledCodeMixin, PreTrainedModel):
@@ -27,8 +29,10 @@ class ViLaMRPreTrainedModel(InstalledCodeMixin, PreTrainedModel):
     input_modalities = ("image", "text")
     supports_gradient_checkpointing = True
     _no_split_modules = ["ViLaMRConnector", "ViLaMRConvTower"]
-    # Its updates are small enough to round away in half precision. This also keeps it from being quantised.
+    # Its updates are small enough to round away in half precision.
     _keep_in_fp32_modules_strict = ["connector"]
+    # Quantisers leave alone what this list names, by its whole path.
+    _keep_in_fp32_modules = ["connector", "model.connector"]
 
     _supports_flash_attn = True
     _supports_sdpa = True
@@ -41,13 +45,18 @@ class ViLaMRPreTrainedModel(InstalledCodeMixin, PreTrainedModel):
         super()._init_weights(module)
         if isinstance(module, ViLaMRConnector) and module.prefix is not None:
             init.trunc_normal_(module.prefix, std=self.config.initializer_range)
-        elif isinstance(module, ViLaMRConvTower):
-            # timm's bare parameters would otherwise hold uninitialised memory when a checkpoint lacks them.
-            for name, parameter in module.named_parameters():
-                if name.endswith(".gamma"):
-                    init.constant_(parameter, 1e-6)
-                elif ".grn." in name:
-                    init.zeros_(parameter)
+        init_bare_conv_parameters(module)
+
+    def load_adapter(self, *args: Any, **kwargs: Any) -> Any:
+        """Refuse an adapter that does not fit. Transformers only warns, and the model then answers as its base does."""
+        report = super().load_adapter(*args, **kwargs)
+        if report is not None and (report.missing_keys or report.unexpected_keys):
+            raise ValueError(
+                f"The adapter does not fit this model, which has no place for {sorted(report.unexpected_keys)[:3]} "
+                f"and misses {sorted(report.missing_keys)[:3]} (three at most are shown). "
+                "Load it onto the model that it was tuned from."
+            )
+        return report
 
 
 class ViLaMRModel(ViLaMRPreTrainedModel):
@@ -61,7 +70,7 @@ class ViLaMRModel(ViLaMRPreTrainedModel):
         self.language_model = AutoModel.from_config(config.text_config)
         self.post_init()
 
-    def get_input_embeddings(self) -> nn.Module:
+    def get_input_embeddings(self) -> nn.Embedding:
         return self.language_model.get_input_embeddings()
 
     def set_input_embeddings(self, value: nn.Module) -> None:
@@ -83,7 +92,9 @@ class ViLaMRModel(ViLaMRPreTrainedModel):
         **kwargs: Unpack[TransformersKwargs],
     ) -> tuple | BaseModelOutputWithPooling:
         """Embed images, from their pixels or from `get_tower_features`. `pooler_output` has one entry a view."""
-        if tower_features is None and pixel_values is not None:
+        if tower_features is None:
+            if pixel_values is None:
+                raise ValueError("You must specify pixel_values or tower_features")
             tower_features = self.get_tower_features(pixel_values)
         embeddings = self.connector(tower_features)
         return BaseModelOutputWithPooling(last_hidden_state=embeddings, pooler_output=list(embeddings))
@@ -163,7 +174,7 @@ class ViLaMRModel(ViLaMRPreTrainedModel):
         )
 
 
-class ViLaMRForConditionalGeneration(ViLaMRPreTrainedModel, GenerationMixin):
+class ViLaMRForConditionalGeneration(ModelCardMixin, ViLaMRPreTrainedModel, GenerationMixin):
     """`ViLaMRModel` with a language modelling head."""
 
     _tp_plan = {"lm_head": "colwise_gather_output"}
@@ -185,6 +196,15 @@ class ViLaMRForConditionalGeneration(ViLaMRPreTrainedModel, GenerationMixin):
         self, pixel_values: torch.Tensor, **kwargs: Unpack[TransformersKwargs]
     ) -> tuple | BaseModelOutputWithPooling:
         return self.model.get_image_features(pixel_values, **kwargs)
+
+    def _prepare_multimodal_encoder_kwargs_for_generation(self, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+        # `generate` encodes pixels only. It would drop `tower_features`, and answer without the image.
+        if model_kwargs.get("pixel_values") is None:
+            model_kwargs.pop("pixel_values", None)
+            if (tower_features := model_kwargs.get("tower_features")) is not None:
+                image_outputs = self.model.get_image_features(tower_features=tower_features, return_dict=True)
+                model_kwargs["mm_encoder_outputs"] = {"image": image_outputs}
+        return super()._prepare_multimodal_encoder_kwargs_for_generation(model_kwargs)
 
     def _rescale_logits(self, logits: torch.Tensor) -> torch.Tensor:
         """Do what the language model's own head does after its projection."""

@@ -51,9 +51,9 @@ class ViLaMRProcessor(InstalledCodeMixin, ProcessorMixin):
             images = None
         # A rendered chat starts with its BOS, and a second one would change the prompt.
         texts, bos_token = [text] if isinstance(text, str) else text, self.tokenizer.bos_token
-        if texts and bos_token and all(sample.startswith(bos_token) for sample in texts):
-            if "add_special_tokens" not in kwargs.get("text_kwargs", {}):
-                kwargs.setdefault("add_special_tokens", False)
+        has_bos = texts and bos_token and all(sample.startswith(bos_token) for sample in texts)
+        if has_bos and "add_special_tokens" not in kwargs.get("text_kwargs", {}):
+            kwargs.setdefault("add_special_tokens", False)
         return super().__call__(images=images, text=text, **kwargs)
 
     def validate_inputs(self, images: Any = None, text: list[str] | None = None, **kwargs: Any) -> None:
@@ -94,4 +94,4 @@ class ViLaMRProcessor(InstalledCodeMixin, ProcessorMixin):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> Any:
         write_auto_module(save_directory)
-        return super().save_pretrained(save_directory, push_to_hub=push_to_hub, **kwargs)
+        return super().save_pretrained(os.fspath(save_directory), push_to_hub=push_to_hub, **kwargs)

@@ -9,6 +9,8 @@ from transformers import (
     AutoModelForMultimodalLM,
     AutoProcessor,
 )
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 
 from .configuration_vilamr import ViLaMRConfig
 from .image_processing_vilamr import ViLaMRImageProcessor
@@ -30,3 +32,6 @@ def register() -> None:
     AutoImageProcessor.register(ViLaMRConfig, image_processor_classes={"torchvision": ViLaMRImageProcessor})
     AutoProcessor.register(ViLaMRConfig, ViLaMRProcessor)
     TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING[ViLaMRConfig.model_type] = DEFAULT_LORA_TARGETS
+    # PEFT saves DoRA's magnitudes without their `.weight`, and `load_adapter` would find no place for them.
+    dora_magnitudes = WeightRenaming(r"(lora_magnitude_vector\.[^.]+)$", r"\1.weight")
+    register_checkpoint_conversion_mapping(ViLaMRConfig.model_type, [dora_magnitudes], overwrite=True)

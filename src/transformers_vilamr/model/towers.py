@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from transformers import AutoModel, PreTrainedModel
+from transformers import initialization as init
 
 from .configuration_vilamr import ViLaMRConfig
 
@@ -15,6 +16,18 @@ def build_vision_tower(config: ViLaMRConfig) -> PreTrainedModel:
         final_norm = "post_layernorm" if hasattr(tower, "post_layernorm") else "layernorm"
         setattr(tower, final_norm, nn.Identity())
     return tower
+
+
+def init_bare_conv_parameters(module: nn.Module) -> None:
+    """Initialise what Transformers does not know of, and would leave as raw memory when a checkpoint lacks it."""
+    from timm.layers.grn import GlobalResponseNorm
+    from timm.models.convnext import ConvNeXtBlock
+
+    if isinstance(module, ConvNeXtBlock) and module.gamma is not None:
+        init.constant_(module.gamma, 1e-6)
+    elif isinstance(module, GlobalResponseNorm):
+        init.zeros_(module.weight)
+        init.zeros_(module.bias)
 
 
 class ViLaMRConvTower(nn.Module):
