@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import get_peft_model
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import transformers_vilamr as vilamr
@@ -103,12 +104,24 @@ def test_accumulated_equals_one_batch(assembled, tmp_path, lora):
     assert_same(loss_and_gradients(trainer, [[0], [1]]), loss_and_gradients(trainer, [[0, 1]]))
 
 
-def test_head_runs_only_on_labelled_positions(assembled, tmp_path, monkeypatch):
-    from trl.trainer.utils import _ChunkedLogProbFunction
-
-    trainer, scored, apply = make_trainer(*assembled, tmp_path), [], _ChunkedLogProbFunction.apply
-    monkeypatch.setattr(
-        _ChunkedLogProbFunction, "apply", lambda hidden, *args: scored.append(len(hidden)) or apply(hidden, *args)
-    )
+def test_head_runs_only_on_labelled_positions(assembled, tmp_path):
+    model, processor = assembled
+    trainer, scored = make_trainer(model, processor, tmp_path), []
+    model.register_forward_hook(lambda _, args, output: scored.append(output.get("logits", output.get("log_probs")).shape[1]))
     loss_and_gradients(trainer, [[0]])
-    assert scored == [len(trainer.processing_class.tokenizer.encode("Blocks. ")) + 1]
+    assert scored == [len(processor.tokenizer.encode("Blocks. ")) + 1]
+
+
+def test_in_bfloat16_the_shortcuts_are_as_close_to_float32_as_the_plain_path(assembled, tmp_path):
+    model, processor = assembled
+    model = get_peft_model(model, active_lora())
+
+    def flat_gradients(**settings):
+        trainer = make_trainer(model, processor, tmp_path, **settings)
+        with trainer.accelerator.autocast():
+            _, by_name = loss_and_gradients(trainer, [ALL_ROWS])
+        return torch.cat([gradient.flatten() for gradient in by_name.values()])
+
+    exact = flat_gradients()
+    packed, plain = ((flat_gradients(bf16=True, pack_rows=packs) - exact).norm() for packs in (True, False))
+    assert 0 < packed < 2 * plain

@@ -14,7 +14,7 @@ Part = dict[str, Any]
 def to_messages(record: Record, prompts: Prompts, *, reason: bool, description: str | None = None) -> list[Message]:
     """The chat up to the question. With a `description`, it opens with the first turn of Chain-of-Description."""
     turns = [_message(turn["role"], turn["content"], turn["trained"]) for turn in record["history"]]
-    turns.append(_message("user", _question_text(record, prompts, reason)))
+    turns.append(_message("user", _question_text(record, prompts, reason, description is not None)))
     if description is None:
         return [*_system(record), *_with_media(record, turns)]
     return [*description_request(record, prompts), _message("assistant", description), *turns]
@@ -60,12 +60,12 @@ def _system(record: Record) -> list[Message]:
     return [_message("system", record["system"])] if record["system"] else []
 
 
-def _question_text(record: Record, prompts: Prompts, reason: bool) -> str:
+def _question_text(record: Record, prompts: Prompts, reason: bool, described: bool) -> str:
     instruction = record["instruction"]
     if instruction is None and record["choices"]:
         instruction = prompts.reason_choice if reason else prompts.direct_choice
     elif instruction is None:
-        instruction = prompts.reason_open if reason else prompts.direct_open
+        instruction = prompts.reason_open if reason else prompts.described_open if described else prompts.direct_open
     options = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, record["choices"], strict=False)]
     context = f"Context: {record['context']}\n" if record["context"] else ""
     return "\n".join(line for line in (context, record["question"], *options, instruction) if line)

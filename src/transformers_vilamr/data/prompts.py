@@ -23,6 +23,7 @@ class Prompts:
         describe_audio: The same for audio.
         direct_choice: Closes a question with choices that is answered at once.
         direct_open: Closes an open question that is answered at once.
+        described_open: Takes its place after a description, which a small model would otherwise say again.
         reason_choice: Closes a question with choices that is reasoned about.
         reason_open: Closes an open question that is reasoned about.
         answer_prefix: Stands between the rationale and the answer in a training reply.
@@ -35,6 +36,7 @@ class Prompts:
     )
     direct_choice: str = "Answer with the letter."
     direct_open: str = ""
+    described_open: str = "Answer in one sentence."
     reason_choice: str = "Reason step by step, then end with 'Answer:' and the letter of the right option."
     reason_open: str = "Reason step by step, then end with 'Answer:' and a short answer."
     answer_prefix: str = "\nAnswer: "

@@ -7,8 +7,13 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from transformers import PreTrainedModel
+from trl.trainer.utils import FusedCausalLMOutput
 
 from ..data.record import POOLS
+
+_LOSS_INPUTS = ("labels", "shift_labels", "fused_lm_head")
+# Few enough for their logits to stay in the processor's cache.
+_TOKENS_PER_CHUNK = 32
 
 
 @contextlib.contextmanager
@@ -21,6 +26,22 @@ def scoring_only(model: PreTrainedModel, places: torch.Tensor) -> Iterator[None]
 
     with model.base_model.register_forward_hook(select):
         yield
+
+
+def score_with_own_head(model: torch.nn.Module, inputs: dict[str, Any]) -> FusedCausalLMOutput:
+    """What TRL's fused head returns. That one is fast only with Triton: on a CPU it takes four times as long."""
+    model_inputs = {name: value for name, value in inputs.items() if name not in _LOSS_INPUTS}
+    logits, [labels] = model(**model_inputs).logits[0], inputs["shift_labels"]
+    chunks = []
+    for chunk, targets in zip(logits.split(_TOKENS_PER_CHUNK), labels.split(_TOKENS_PER_CHUNK), strict=True):
+        log_probs = chunk.log_softmax(-1, dtype=torch.float32)
+        with torch.no_grad():
+            entropy, is_top1 = -torch.linalg.vecdot(log_probs.exp(), log_probs), log_probs.argmax(-1) == targets
+        chunks.append((log_probs.gather(1, targets.unsqueeze(1)).squeeze(1), entropy, is_top1))
+    log_probs, entropy, is_top1 = (torch.cat(values).unsqueeze(0) for values in zip(*chunks, strict=True))
+    return FusedCausalLMOutput(
+        log_probs=log_probs, entropy=entropy, is_top1=is_top1, label_mask=torch.ones_like(is_top1)
+    )
 
 
 class PoolLosses:

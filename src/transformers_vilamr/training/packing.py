@@ -9,6 +9,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..data.tokenization import common_prefix_length
 
+# Unfused attention keeps its weights for the backward pass, and those grow with the square of the length.
+_LONGEST_UNFUSED = 1024
+
 
 @dataclasses.dataclass
 class Pack:
@@ -86,10 +89,29 @@ class PackedAttention:
 
         def attend(queries: torch.Tensor, keys: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
             inputs = gather(query, queries), gather(key, keys, groups), gather(value, keys, groups)
-            output = F.scaled_dot_product_attention(*inputs, mask, dropout, is_causal=mask is None, scale=scale)
+            if query.is_cpu and query.dtype == torch.bfloat16 and keys.shape[1] <= _LONGEST_UNFUSED:
+                output = _unfused_attention(*inputs, mask, dropout, scale)
+            else:
+                output = F.scaled_dot_product_attention(*inputs, mask, dropout, is_causal=mask is None, scale=scale)
             return output.transpose(1, 2).flatten(0, 1)
 
         outputs = attend(self.root_index, self.root_index, None)
         if self.branch_index is not None and self.branch_key_index is not None:
             outputs = torch.cat([outputs, attend(self.branch_index, self.branch_key_index, self.branch_mask)])
         return outputs.index_select(0, self.output_index).unsqueeze(0)
+
+
+def _unfused_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout: float,
+    scale: float | None,
+) -> torch.Tensor:
+    """PyTorch's fused CPU kernel gains nothing from bfloat16, so two plain products take half its time."""
+    if mask is None:
+        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
+    scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.transpose(2, 3)
+    scores += query.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)
+    return F.dropout(scores.softmax(-1), dropout) @ value

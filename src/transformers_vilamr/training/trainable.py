@@ -80,6 +80,10 @@ def freeze_and_upcast(model: nn.Module, args: ViLaMRTrainingConfig, has_adapter:
         model.float()
     for parameter in connector_parameters(model):
         parameter.data = parameter.data.float()
+    for module in model.modules():
+        # In evaluation mode, bitsandbytes would repack a CPU's 4-bit weights in place, into a form that cannot train.
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
 
 
 def fill_in_learning_rates(args: ViLaMRTrainingConfig, has_adapter: bool) -> None:

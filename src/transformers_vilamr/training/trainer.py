@@ -12,6 +12,7 @@ import datasets
 import torch
 from accelerate.utils import is_peft_model
 from peft import PeftConfig
+from peft.helpers import disable_input_dtype_casting
 from torch.utils.data import DataLoader, Sampler
 from transformers import AutoProcessor, PreTrainedModel, ProcessorMixin, TrainingArguments, set_seed
 from trl import SFTTrainer
@@ -22,14 +23,14 @@ from ..data.media_inputs import MediaProcessor, concatenate
 from ..data.prompts import Prompts
 from ..generation import unpadded
 from ..generation.local import context_length, stop_token_ids
-from . import resuming, trainable
+from . import distributed, resuming, trainable
 from .accuracy import generated_accuracy
 from .collator import RecordCollator
 from .configuration import ViLaMRTrainingConfig
 from .feature_cache import FeatureCache, default_directory
 from .frozen_towers import BatchImage, FrozenTowers, features_fingerprint
 from .labels import Labeller
-from .loss import PoolLosses, scoring_only
+from .loss import PoolLosses, score_with_own_head, scoring_only
 from .model_card import build_model_card
 from .preflight import check_rows
 from .saving import AdapterSaver, remove_adapter_files
@@ -73,6 +74,7 @@ class ViLaMRTrainer(SFTTrainer):
             set_seed(args.seed)
             options = {"quantization_config": kwargs.pop("quantization_config", None), **(args.model_init_kwargs or {})}
             model, args.model_init_kwargs = load_model(model, trainable=True, **options), None
+        distributed.check_not_sharded(model)
         if processing_class is None and not model.name_or_path:
             raise ValueError("Pass the processor that came with this model as `processing_class`.")
         processor = processing_class or AutoProcessor.from_pretrained(model.name_or_path)
@@ -99,6 +101,9 @@ class ViLaMRTrainer(SFTTrainer):
         self._inner = unpadded.without_adapters(self.model)
         self._set_up_batches(prompts or Prompts.from_processor(processor))
         self._set_up_schedule()
+        distributed.check_launch(self.accelerator, self.args, self.schedule.data)
+        if self.is_fsdp_enabled:
+            distributed.choose_fsdp_units(self.accelerator.state.fsdp_plugin, self._inner, args.freeze_towers)
         self._pool_losses = {mode: PoolLosses(args.device) for mode in ("train", "eval")}
         self._adapter_saver = AdapterSaver(self.model, processor, Path(args.output_dir)) if has_adapter else None
         self._is_saving_checkpoint = False
@@ -134,7 +139,8 @@ class ViLaMRTrainer(SFTTrainer):
         self._seen_once = {f"{collator.fingerprint}-{key}" for key in seen_once}
         if not args.plain_captions:
             dataclasses.replace(collator.labeller.prompts, strategy=data.strategy).store_in(self.processing_class)
-        if args.checkpoint_if_needed:
+        fsdp_checkpoints = self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.activation_checkpointing
+        if args.checkpoint_if_needed and not fsdp_checkpoints:
             batch_tokens = sum(heapq.nlargest(args.per_device_train_batch_size, data.estimated_lengths))
             args.activation_checkpointing = trainable.needs_checkpointing(self._inner, batch_tokens, args)
 
@@ -164,14 +170,19 @@ class ViLaMRTrainer(SFTTrainer):
                 raise ValueError(f"'{self.args.output_dir}' holds no checkpoint to resume from.")
         if resume_from_checkpoint:
             resuming.check_layout(Path(resume_from_checkpoint), self.schedule.layout())
-        if self._adapter_saver and self.args.should_save:
-            self._adapter_saver.check_destination(Path(self.args.output_dir), self._is_pushed)
-            self._adapter_saver.write_base()
+        self._write_base()
         self.accelerator.print(self.schedule.summary())
         return super().train(resume_from_checkpoint, **kwargs)
 
+    def _write_base(self) -> None:
+        if self._adapter_saver and self.args.should_save:
+            self._adapter_saver.check_destination(Path(self.args.output_dir), self._is_pushed)
+            self._adapter_saver.write_base()
+
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        with self._attention():  # Activation checkpointing runs the layers again in the backward pass.
+        # Under autocast, PEFT would copy each layer's input to float32 only for it to be cast back.
+        no_casts = disable_input_dtype_casting(self.model, active=self.args.bf16 or self.args.fp16)
+        with no_casts, self._attention():  # Activation checkpointing runs the layers again in the backward pass.
             return super().training_step(*args, **kwargs)
 
     def compute_loss(
@@ -190,12 +201,17 @@ class ViLaMRTrainer(SFTTrainer):
             del inputs["shift_labels"]
 
         def forward(**model_inputs: Any) -> Any:
-            outputs = model(**model_inputs)
+            uses_own_head = self.args.device.type == "cpu" and not (self._needs_logits or self.aux_loss_enabled)
+            outputs = score_with_own_head(model, model_inputs) if uses_own_head else model(**model_inputs)
             if model_inputs.get("fused_lm_head"):
                 self._pool_losses[self._mode].add(outputs.log_probs[outputs.label_mask], pools)
             return outputs
 
-        with self._attention(), contextlib.nullcontext() if self._needs_logits else scoring_only(self._inner, places):
+        with (
+            self._attention(),
+            contextlib.nullcontext() if self._needs_logits else scoring_only(self._inner, places),
+            distributed.reducing_every_gradient(self._inner) if self.is_fsdp_enabled else contextlib.nullcontext(),
+        ):
             return super().compute_loss(forward, inputs, return_outputs, num_items_in_batch)
 
     def _image_inputs(self, images: list[BatchImage]) -> dict[str, Any]:
@@ -229,11 +245,14 @@ class ViLaMRTrainer(SFTTrainer):
     def evaluation_loop(
         self, dataloader: DataLoader, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
     ) -> Any:
+        if self.is_fsdp_enabled:  # An evaluation before training shards the model, and one rank cannot save that.
+            self._write_base()
         output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
         if self.args.eval_max_new_tokens and not self.args.plain_captions:
-            scores = generated_accuracy(
-                self.model, self.processing_class, dataloader.dataset, self.args.eval_max_new_tokens
-            )
+            with distributed.unsharded(self.accelerator, self.model, self._inner):
+                scores = generated_accuracy(
+                    self.model, self.processing_class, dataloader.dataset, self.args.eval_max_new_tokens
+                )
             output.metrics.update({f"{metric_key_prefix}_{name}": score for name, score in scores.items()})
         return output
 
