@@ -201,17 +201,17 @@ class ViLaMRTrainer(SFTTrainer):
             del inputs["shift_labels"]
 
         def forward(**model_inputs: Any) -> Any:
-            uses_own_head = self.args.device.type == "cpu" and not (self._needs_logits or self.aux_loss_enabled)
-            outputs = score_with_own_head(model, model_inputs) if uses_own_head else model(**model_inputs)
+            if self.is_fsdp_enabled:
+                outputs = distributed.forward_sharded(model, self._inner, model_inputs)
+            elif self.args.device.type == "cpu" and not (self._needs_logits or self.aux_loss_enabled):
+                outputs = score_with_own_head(model, model_inputs)
+            else:
+                outputs = model(**model_inputs)
             if model_inputs.get("fused_lm_head"):
                 self._pool_losses[self._mode].add(outputs.log_probs[outputs.label_mask], pools)
             return outputs
 
-        with (
-            self._attention(),
-            contextlib.nullcontext() if self._needs_logits else scoring_only(self._inner, places),
-            distributed.reducing_every_gradient(self._inner) if self.is_fsdp_enabled else contextlib.nullcontext(),
-        ):
+        with self._attention(), contextlib.nullcontext() if self._needs_logits else scoring_only(self._inner, places):
             return super().compute_loss(forward, inputs, return_outputs, num_items_in_batch)
 
     def _image_inputs(self, images: list[BatchImage]) -> dict[str, Any]:
