@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import DistributedType, model_has_dtensor, parse_flag_from_env
+from accelerate.utils import DistributedType, extract_model_from_parallel, model_has_dtensor, parse_flag_from_env
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, StateDictType
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
@@ -62,6 +62,13 @@ def _check_fsdp(plugin: Any) -> None:
             "A run whose parameters are offloaded beside towers on the GPU could not be resumed. "
             "Set `fsdp_offload_params: false`."
         )
+
+
+def forget_evaluation_setup(model: nn.Module) -> None:
+    """Accelerate would not wrap in DDP a model that it has prepared for evaluation, and each rank would train alone."""
+    for module in model.modules():  # A PEFT model also shows the attributes of the model inside.
+        if vars(module).pop("_is_accelerate_prepared", False):
+            extract_model_from_parallel(module, keep_fp32_wrapper=False)
 
 
 def choose_fsdp_units(plugin: Any, model: PreTrainedModel, freeze_towers: bool) -> None:

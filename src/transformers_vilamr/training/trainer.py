@@ -97,6 +97,8 @@ class ViLaMRTrainer(SFTTrainer):
             peft_config=peft_config and trainable.confine_adapter(peft_config, model, args),
             **kwargs,
         )
+        # The Qwens say that they do not, and each batch would then count alike, whatever its number of tokens.
+        self.model_accepts_loss_kwargs = True
         trainable.freeze_and_upcast(self.model, args, has_adapter)
         self._inner = unpadded.without_adapters(self.model)
         self._set_up_batches(prompts or Prompts.from_processor(processor))
@@ -170,6 +172,8 @@ class ViLaMRTrainer(SFTTrainer):
                 raise ValueError(f"'{self.args.output_dir}' holds no checkpoint to resume from.")
         if resume_from_checkpoint:
             resuming.check_layout(Path(resume_from_checkpoint), self.schedule.layout())
+        if self.args.world_size > 1 and not self.is_fsdp_enabled and self.model_wrapped is self.model:
+            distributed.forget_evaluation_setup(self.model)
         self._write_base()
         self.accelerator.print(self.schedule.summary())
         return super().train(resume_from_checkpoint, **kwargs)
