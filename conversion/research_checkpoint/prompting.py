@@ -13,6 +13,7 @@ _END_OF_TURN = "<|eot_id|>"
 
 RELEASED_PROMPTS = Prompts(
     strategy="cot",
+    answer_in_words=False,
     reason_choice=(
         "First perform detailed reasoning based on the given context and then give the option's letter for the "
         "correct answer in the format 'ANSWER: X'."

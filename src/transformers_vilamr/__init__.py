@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from .building.assemble import assemble
     from .building.graft import graft
     from .building.merge import merge
+    from .data.answers import extract_choice
     from .data.loading import load_examples
     from .data.prompts import Prompts
-    from .generation.answers import extract_choice
     from .generation.api import describe, generate
     from .generation.endpoint import Endpoint, EndpointError, EndpointFatalError, EndpointRowError
     from .generation.strategies import Reply
@@ -60,7 +60,7 @@ _LAZY_NAMES = {
     "ViLaMRTrainingConfig": ".training.configuration",
     "assemble": ".building.assemble",
     "describe": ".generation.api",
-    "extract_choice": ".generation.answers",
+    "extract_choice": ".data.answers",
     "generate": ".generation.api",
     "graft": ".building.graft",
     "load_examples": ".data.loading",

@@ -12,7 +12,6 @@ import huggingface_hub
 import transformers
 import typer
 
-from .building import assemble as assembling
 from .building import graft as grafting
 from .building import merge as merging
 from .building.loading import load_pretrained
@@ -112,6 +111,8 @@ def assemble(
     dtype: Dtype = None,
 ) -> None:
     """Make a ViLaMR from three parts, as the paper does. It needs Stage I before it can see."""
+    from .building import assemble as assembling  # It imports trl, which `ask` need not wait for.
+
     check_is_free(output)
     model, processor = assembling.assemble(
         language_model,
@@ -132,7 +133,7 @@ def assemble(
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def train(context: typer.Context, recipe: Annotated[Path, typer.Argument(help="A YAML file of settings.")]) -> None:
     """Tune a model. A flag overrides any field of the recipe, as in --learning_rate 1e-4."""
-    from .training.recipe import run_recipe  # The other commands need not wait for trl to import.
+    from .training.recipe import run_recipe  # It imports trl, which `ask` need not wait for.
 
     trainer = run_recipe(recipe, context.args)
     trainer.accelerator.print(f"Saved to {trainer.args.output_dir}.")

@@ -1,11 +1,10 @@
 """The strategies done the slow way: one example at a time, through stock `apply_chat_template` and `generate`."""
 
+from tests import tiny
 from transformers_vilamr import Prompts
 from transformers_vilamr.data.media_inputs import MediaProcessor
 from transformers_vilamr.data.messages import description_request, has_media, to_messages
 from transformers_vilamr.data.record import to_record
-
-from tests import tiny
 
 
 def plain_call(model, processor, messages, max_new_tokens, **options):

@@ -31,7 +31,7 @@ PATIENCE = 30
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("VILAMR_API_KEY", KEY)
     with mock.MockEndpoint() as server:
         yield server
 
@@ -55,7 +55,7 @@ def failing_at(question, response):
 
 
 def test_cod_describes_an_image_once_for_all_its_questions(server, endpoint):
-    examples = [{"images": [tiny.image()], "question": question, "system": "Be brief."} for question in "AB"]
+    examples = [{"images": [tiny.image()], "question": text, "system": "Be brief.", "instruction": ""} for text in "AB"]
     replies = vilamr.generate(endpoint(), None, examples, "cod", max_new_tokens=20, max_description_tokens=30)
 
     description = f"Re: {vilamr.Prompts().describe_image}"
@@ -355,9 +355,10 @@ def test_the_key_comes_from_the_named_variable_alone(server, endpoint, monkeypat
         ask(endpoint(api_key_variable="OTHER_KEY"))
 
     monkeypatch.setenv("OTHER_KEY", "other\n")
-    for variable in ("OPENAI_API_KEY", "OTHER_KEY", None):
+    for variable in ("VILAMR_API_KEY", "OTHER_KEY", None):
         ask(endpoint(api_key_variable=variable))
-    monkeypatch.delenv("OPENAI_API_KEY")
+    monkeypatch.delenv("VILAMR_API_KEY")
+    monkeypatch.setenv("OPENAI_API_KEY", "meant-for-another-server")
     ask(endpoint())
     assert [headers["Authorization"].split()[1] for headers in server.headers] == [KEY, "other", "none", "none"]
 

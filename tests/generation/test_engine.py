@@ -140,7 +140,7 @@ def test_turn_two_reads_only_what_follows_the_description(assembled):
     # The template drops the space before the first word, which is therefore tokenised anew.
     processor.chat_template = processor.chat_template.replace("'\n' + message['content']", "' ' + message['content']")
     processor.chat_template = processor.chat_template.replace("assistant\n", "assistant")
-    example = {"images": [tiny.image()], "question": "Why?"}
+    example = {"images": [tiny.image()], "question": "Why?", "instruction": ""}
     vilamr.generate(model, processor, [example], "cod", max_new_tokens=1, max_description_tokens=8)
     assert processor.decode(fed[-1]) == " square<|im_end|>\n<|im_start|>user Why?<|im_end|>\n<|im_start|>assistant"
 

@@ -104,10 +104,19 @@ def test_accumulated_equals_one_batch(assembled, tmp_path, lora):
     assert_same(loss_and_gradients(trainer, [[0], [1]]), loss_and_gradients(trainer, [[0, 1]]))
 
 
+def test_accumulated_equals_one_batch_for_a_model_that_declines_token_counts(stock_models, tmp_path):
+    folder = stock_models("qwen2_5_vl")
+    model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+    trainer = make_trainer(model, processor, tmp_path, peft_config=active_lora())
+    assert_same(loss_and_gradients(trainer, [[0], [3]]), loss_and_gradients(trainer, [[0, 3]]))
+
+
 def test_head_runs_only_on_labelled_positions(assembled, tmp_path):
     model, processor = assembled
     trainer, scored = make_trainer(model, processor, tmp_path), []
-    model.register_forward_hook(lambda _, args, output: scored.append(output.get("logits", output.get("log_probs")).shape[1]))
+    model.register_forward_hook(
+        lambda _, args, output: scored.append(output.get("logits", output.get("log_probs")).shape[1])
+    )
     loss_and_gradients(trainer, [[0]])
     assert scored == [len(processor.tokenizer.encode("Blocks. ")) + 1]
 

@@ -162,7 +162,7 @@ def test_tuned_model_learns_stops_and_is_scored_by_pool(assembled, tmp_path):
     )
     assert metrics["eval_loss/understanding"] < metrics["eval_loss/reasoning"]
     [reply] = vilamr.generate(*assembled, rows[2:])
-    assert (reply.strategy, reply.text, reply.finish_reason) == ("cot", "the square\nAnswer: B", "stop")
+    assert (reply.strategy, reply.text, reply.finish_reason) == ("cot", "the square\nAnswer: y", "stop")
 
 
 def test_compute_metrics_gets_logits_that_match_the_labels(assembled, tmp_path):

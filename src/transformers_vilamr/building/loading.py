@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_weights
+from peft import PeftConfig, PeftModel
 from transformers import AutoModelForMultimodalLM, AutoProcessor, PreTrainedModel, ProcessorMixin
 from transformers.utils import PROCESSOR_NAME, find_adapter_config_file, has_file
 
@@ -48,12 +48,15 @@ def load_model(name: Name, *, trainable: bool = False, **options: Any) -> PreTra
 
     revision = options.pop("revision", None)
     base = load_complete(AutoModelForMultimodalLM, _find_base(name, revision), **options)
-    model = PeftModel.from_pretrained(base, name, is_trainable=trainable, revision=revision, torch_device="cpu")
-    # PEFT leaves an adapter at its zero start if a key does not match, and the result is just the base.
-    stored = load_peft_weights(name, device="cpu", revision=revision).keys()
-    if missing := sorted(get_peft_model_state_dict(model, save_embedding_layers=False).keys() - stored):
-        raise ValueError(f"The adapter '{name}' does not fit its base: it lacks {missing[0]}.")
-    return model
+    # By default PEFT only warns when a key does not match, and the result is just the base.
+    try:
+        return PeftModel.from_pretrained(
+            base, name, is_trainable=trainable, revision=revision, torch_device="cpu", strict_adapter_check="error"
+        )
+    except RuntimeError as error:
+        if "loading" not in str(error):
+            raise
+        raise ValueError(f"The adapter '{name}' does not fit its base. {error!s:.600}") from error
 
 
 def load_processor(name: Name, revision: str | None = None) -> ProcessorMixin:

@@ -39,6 +39,8 @@ FEATURES = datasets.Features(
 )
 # Few enough that rows with embedded photographs fit in memory, and in Arrow's 2 GB for a chunk.
 _ROWS_PER_CHUNK = 128
+# Of the data sets that were read here, and so need no second reading. Any change gives a data set a new one.
+_loaded_fingerprints: set[str] = set()
 
 
 def load_examples(
@@ -54,9 +56,13 @@ def load_examples(
     """
     if isinstance(source, datasets.DatasetDict):
         raise ValueError(f"This is a `DatasetDict`. Choose one of its splits: {', '.join(map(str, source))}.")
-    is_file = isinstance(source, str | os.PathLike)
-    root = Path(media_root or (Path(source).parent if is_file else ".")).absolute()  # type: ignore[arg-type]
-    records = _with_unique_ids(_read_json(Path(source)) if is_file else iterate_rows(source), root)  # type: ignore[arg-type]
+    if isinstance(source, datasets.Dataset) and source._fingerprint in _loaded_fingerprints:
+        return source
+    if isinstance(source, str | os.PathLike):
+        name, rows, folder = f"'{source}'", _read_json(Path(source)), Path(source).parent
+    else:
+        name, rows, folder = "The data", iterate_rows(source), Path()
+    records = _with_unique_ids(rows, Path(media_root or folder).absolute())
 
     # A mapped file, so that memory does not grow with the data. `datasets` removes it at exit.
     path = Path(get_temporary_cache_files_directory(), f"records-{uuid.uuid4().hex}.arrow")
@@ -67,8 +73,10 @@ def load_examples(
             writer.write_table(pa.Table.from_pylist(chunk, schema))
             is_empty = False
     if is_empty:
-        raise ValueError(f"'{source}' has no rows." if is_file else "The data has no rows.")
-    return datasets.Dataset.from_file(str(path))
+        raise ValueError(f"{name} has no rows.")
+    dataset = datasets.Dataset.from_file(str(path))
+    _loaded_fingerprints.add(dataset._fingerprint)
+    return dataset
 
 
 def iterate_rows(rows: datasets.Dataset | Iterable[Any]) -> Iterator[Any]:
@@ -99,11 +107,12 @@ def _read_json(path: Path) -> Iterator[Any]:
     lines_before = 0
     try:
         with path.open(encoding=encoding) as lines:
-            for lines_before, line in enumerate(lines):
-                if line.lstrip().startswith("[") and not lines_before or line.strip() == "[":
+            for line in lines:
+                if line.lstrip().startswith("["):
                     yield from json.loads(line + lines.read())
                 elif line.strip():
                     yield json.loads(line.rstrip())
+                lines_before += 1
     except json.JSONDecodeError as error:
         raise ValueError(
             f"'{path}' is not valid JSON at line {lines_before + error.lineno}: {error.msg}. "

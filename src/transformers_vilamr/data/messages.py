@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from .answers import extract_choice
 from .prompts import Prompts
 from .record import LETTERS, Record
 from .tokenization import Message
@@ -39,7 +40,7 @@ def to_training_messages(record: Record, prompts: Prompts) -> list[Message]:
         raise ValueError("it has no `answer`, so there is nothing to train on.")
     if not (record["question"].strip() or has_media(record)):
         raise ValueError("it has no `question`.")
-    reply = f"{rationale}{prompts.answer_prefix}{answer}" if rationale else answer
+    reply = rationale + _conclusion(answer, record, prompts) if rationale else answer
     messages = to_messages(record, prompts, reason=rationale is not None, description=description)
     return [*messages, _message("assistant", reply)]
 
@@ -69,6 +70,15 @@ def _question_text(record: Record, prompts: Prompts, reason: bool, described: bo
     options = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, record["choices"], strict=False)]
     context = f"Context: {record['context']}\n" if record["context"] else ""
     return "\n".join(line for line in (context, record["question"], *options, instruction) if line)
+
+
+def _conclusion(answer: str, record: Record, prompts: Prompts) -> str:
+    # A record's own instruction may ask for the letter.
+    if record["choices"] and prompts.answer_in_words and record["instruction"] is None:
+        in_words = prompts.answer_prefix + record["choices"][LETTERS.index(answer)]
+        if extract_choice(in_words, record["choices"]) == answer:  # Not so if options repeat, or look like letters.
+            return in_words
+    return prompts.answer_prefix + answer
 
 
 def _with_media(record: Record, turns: list[Message], keep_marks: bool = False) -> list[Message]:

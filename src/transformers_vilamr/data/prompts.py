@@ -27,6 +27,8 @@ class Prompts:
         reason_choice: Closes a question with choices that is reasoned about.
         reason_open: Closes an open question that is reasoned about.
         answer_prefix: Stands between the rationale and the answer in a training reply.
+        answer_in_words: Whether a rationale ends in the option's text, not its letter. Small models often reason to the
+            right option and then give the wrong letter.
     """
 
     strategy: Strategy = "cod"
@@ -37,9 +39,10 @@ class Prompts:
     direct_choice: str = "Answer with the letter."
     direct_open: str = ""
     described_open: str = "Answer in one sentence."
-    reason_choice: str = "Reason step by step, then end with 'Answer:' and the letter of the right option."
+    reason_choice: str = "Reason step by step, then end with 'Answer:' and the right option."
     reason_open: str = "Reason step by step, then end with 'Answer:' and a short answer."
     answer_prefix: str = "\nAnswer: "
+    answer_in_words: bool = True
 
     def __post_init__(self) -> None:
         if self.strategy not in STRATEGIES:

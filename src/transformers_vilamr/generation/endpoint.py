@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 TokenCapField = Literal["max_completion_tokens", "max_tokens"]
 
-_DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
+_DEFAULT_KEY_VARIABLE = "VILAMR_API_KEY"
 # Reading a response depends on these being ours.
 _RESERVED_FIELDS = {"model", "messages", "stream", "n", *get_args(TokenCapField)}
 

@@ -121,7 +121,7 @@ def _to_error(status: int, body: Any, key: str | None) -> EndpointError:
         problem = "rejected the key" if key else "needs a key"
         return EndpointFatalError(
             f"the endpoint {problem} (HTTP {status}). Set the variable that `api_key_variable` names, by default "
-            "OPENAI_API_KEY."
+            "VILAMR_API_KEY."
         )
     if status == 402 or codes & _QUOTA_CODES:
         return EndpointFatalError(f"the account has no quota or credit left {details}")

@@ -17,6 +17,7 @@ from .rows import Row
 from .sampling import TokenChooser
 from .turns import TurnQueue
 from .unpadded import as_position_ids, delegated_attention
+from .vision_attention import fast_vision_attention
 
 # `max_rows`: more rows no longer make a token cheaper. `prompt_tokens`: the same for reading prompts.
 # `step_cost`: what a step costs before its first token, counted in tokens.
@@ -28,7 +29,7 @@ _CACHE_SHARE_OF_MEMORY = 0.6
 
 
 class Engine:
-    def __init__(self, local: LocalModel, batch_size: int | None = None, use_drafts: bool = True) -> None:
+    def __init__(self, local: LocalModel, batch_size: int | None = None) -> None:
         self.local = local
         self.model = local.model
         self.device = self.model.device
@@ -36,7 +37,7 @@ class Engine:
         self.max_rows = batch_size or self.limits.max_rows
         self.cache_tokens = _CACHE_SHARE_OF_MEMORY * free_memory(self.device) / self._cache_bytes_per_token()
         self.chooser = TokenChooser(local.config)
-        self.drafter = Drafter() if use_drafts and self.chooser.can_check_drafts else None
+        self.drafter = Drafter() if self.chooser.can_check_drafts else None
         self.stop_tokens = set(local.config.eos_token_id)
         config = self.model.config
         self.placeholders = {getattr(config, f"{kind}_token_id", None) for kind in ("image", "audio", "video")}
@@ -104,7 +105,7 @@ class Engine:
         positions = torch.cat([row.positions(len(tokens)) for row, tokens in zip(rows, fed, strict=True)], dim=1)
         media = concatenate([tensors for row in rows[num_decoding:] for tensors in row.unread_media()])
 
-        with delegated_attention(self.model), self._scoring_only(scored):
+        with delegated_attention(self.model), fast_vision_attention(self.model), self._scoring_only(scored):
             logits = self.model(
                 input_ids=torch.tensor([list(itertools.chain(*fed))], device=self.device),
                 position_ids=as_position_ids(positions).to(self.device),

@@ -9,11 +9,11 @@ from typing import Literal
 import xxhash
 
 from .. import media
+from ..data.answers import extract_answer, extract_choice
 from ..data.messages import description_request, has_media, to_messages
 from ..data.prompts import Prompts, Strategy
 from ..data.record import Record, row_name
 from ..data.tokenization import Message
-from .answers import extract_answer, extract_choice
 from .turns import Backend, Completion, FinishReason, Turn
 
 Stage = Literal["description", "reply"]

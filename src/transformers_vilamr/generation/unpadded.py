@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from ..data.media_inputs import Tensors
 
@@ -65,15 +65,20 @@ def can_run_unpadded(model: PreTrainedModel) -> bool:
 
 
 @contextlib.contextmanager
-def delegated_attention(model: PreTrainedModel) -> Iterator[None]:
-    """Inside, the decoder builds no mask, and its attention is the `attend` argument of the forward pass."""
-    config = without_adapters(model).get_decoder().config
-    with _switch_lock, sdpa_kernel(_KERNELS):
-        previous, config._attn_implementation = config._attn_implementation, _IMPLEMENTATION
+def attention_switched(config: PreTrainedConfig, implementation: str) -> Iterator[None]:
+    with _switch_lock:
+        previous, config._attn_implementation = config._attn_implementation, implementation
         try:
             yield
         finally:
             config._attn_implementation = previous
+
+
+@contextlib.contextmanager
+def delegated_attention(model: PreTrainedModel) -> Iterator[None]:
+    """Inside, the decoder builds no mask, and its attention is the `attend` argument of the forward pass."""
+    with attention_switched(without_adapters(model).get_decoder().config, _IMPLEMENTATION), sdpa_kernel(_KERNELS):
+        yield
 
 
 def token_positions(model: PreTrainedModel, ids: list[int], media_tensors: Tensors) -> torch.Tensor:

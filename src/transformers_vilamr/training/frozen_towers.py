@@ -3,14 +3,15 @@
 import dataclasses
 import json
 from collections.abc import Container, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import xxhash
 from transformers import PreTrainedModel, ProcessorMixin
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ..data.media_inputs import Tensors, concatenate
+from ..generation.vision_attention import fast_vision_attention
 from .feature_cache import FeatureCache
 from .trainable import find_towers, has_connector
 
@@ -79,7 +80,7 @@ class FrozenTowers:
         for tower in towers:
             tower.eval()
         inputs = {name: tensor.to(device) for name, tensor in concatenate(images).items()}
-        with torch.autocast(device.type, self.dtype, enabled=self.dtype is not None):
+        with torch.autocast(device.type, self.dtype, enabled=self.dtype is not None), fast_vision_attention(self.model):
             if has_connector(self.model):
                 views = [len(image["pixel_values"]) for image in images]
                 outputs = {"tower_features": base.get_tower_features(**inputs).split(views)}
@@ -99,8 +100,8 @@ class FrozenTowers:
             return {"tower_features": torch.cat(gather("tower_features")) if images else self._no_views()}
         if not images:
             return {}
-        deepstack = [gather(f"{_DEEPSTACK}.{layer}") for layer in range(len(images[0]) - 1)]
-        output = SimpleNamespace(pooler_output=gather("pooler_output"), deepstack_features=deepstack)
+        output = BaseModelOutputWithPooling(pooler_output=gather("pooler_output"))
+        setattr(output, _DEEPSTACK, [gather(f"{_DEEPSTACK}.{layer}") for layer in range(len(images[0]) - 1)])
         return {"mm_encoder_outputs": {"image": output}}
 
     def _no_views(self) -> torch.Tensor:

@@ -27,7 +27,7 @@ def build_model_card(
     metadata = ModelCardData(
         library_name="transformers",
         pipeline_tag="image-text-to-text",
-        base_model=[name for name in names if not Path(name).exists()] or None,
+        base_model=[name for name in names if name.count("/") == 1 and not Path(name).exists()] or None,
         tags=sorted({"vilamr", "generated_from_trainer", *tags}),
     )
     tuned = "the connector" if args.freeze_language_model else "an adapter" if has_adapter else "the language model"

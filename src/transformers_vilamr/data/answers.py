@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ..data.record import LETTERS
+from .record import LETTERS
 
 # "Answer:", "the final answer is", "the correct option is:", and their like.
 _CUE = re.compile(
@@ -34,7 +34,7 @@ def extract_choice(text: str, choices: Sequence[str]) -> str | None:
         if letter := _named_option(statement, options, may_go_on=True):
             return letter
         # "This answer is based on..." leaves an earlier answer standing. A later label or a doubt does not.
-        if cue["label"] or cue["late_label"] or _RETRACTION.match(statement) or _LETTER.match(statement):
+        if cue["label"] or cue["late_label"] or _RETRACTION.match(statement) or statement[:1].isupper():
             return None
     return _named_option(text.strip(), options, may_go_on=False) if len(text) < _LONGEST_ANSWER else None
 

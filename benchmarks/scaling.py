@@ -1,0 +1,69 @@
+"""
+How time and memory grow with the number of rows, on a tiny model so that its weights do not count.
+
+    python benchmarks/scaling.py prepare 266000 2660000
+    python benchmarks/scaling.py generate 100 1000
+
+`prepare` reads a JSON Lines file and makes a trainer, with all its checks. Two rows share each small JPEG.
+`generate` answers with Chain-of-Description, one image a row.
+"""
+
+import argparse
+import io
+import json
+import tempfile
+from pathlib import Path
+
+import workloads
+from measuring import Measurement, in_own_process, measured, print_setting
+from PIL import Image
+
+import transformers_vilamr as vilamr
+
+
+def write_rows(folder: Path, count: int, rows_per_image: int) -> Path:
+    Image.effect_noise((48, 48), 64).convert("RGB").save(buffer := io.BytesIO(), "JPEG")
+    texts = workloads.released_questions([folder] * 4000, 1)
+    with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
+        for index in range(count):
+            name = f"{index // rows_per_image}.jpg"
+            if index % rows_per_image == 0:  # A comment after the header makes each file's content its own.
+                comment = b"\xff\xfe\x00\x0a" + index.to_bytes(8)
+                (folder / name).write_bytes(buffer.getvalue()[:2] + comment + buffer.getvalue()[2:])
+            pool = "understanding" if index % 7 < 2 else "reasoning"
+            file.write(json.dumps(texts[index % len(texts)] | {"images": [name], "pool": pool}) + "\n")
+    return folder / "rows.jsonl"
+
+
+def prepare(path: Path) -> Measurement:
+    model, processor = workloads.load("tiny")
+    args = vilamr.ViLaMRTrainingConfig(str(path.parent / "out"), feature_cache_dir=str(path.parent / "features"))
+    with measured() as measurement:
+        vilamr.ViLaMRTrainer(model, args, train_dataset=vilamr.load_examples(path), processing_class=processor)
+    return measurement
+
+
+def generate(path: Path) -> Measurement:
+    model, processor = workloads.load("tiny")
+    with measured() as measurement:
+        vilamr.generate(
+            model, processor, vilamr.load_examples(path), "cod", max_new_tokens=8, max_description_tokens=64
+        )
+    return measurement
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("job", choices=["prepare", "generate"])
+    parser.add_argument("counts", type=int, nargs="+")
+    arguments = parser.parse_args()
+    job, rows_per_image = (prepare, 2) if arguments.job == "prepare" else (generate, 1)
+    print_setting()
+    for count in arguments.counts:
+        with tempfile.TemporaryDirectory() as folder:
+            measurement = in_own_process(job, write_rows(Path(folder), count, rows_per_image))
+        print(f"{count:,} rows: {measurement.seconds:.1f} s, {measurement.peak_gb:.2f} GB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+import gzip
+import json
+import random
+
+import pytest
+
+from transformers_vilamr import extract_choice
+from transformers_vilamr.data.answers import extract_answer
+
+CHOICES = ["a red fox", "green", "None", "12.5 cm", "blue sky"]
+
+
+@pytest.mark.parametrize(
+    ("text", "letter"),
+    [
+        ("B", "B"),
+        ("b.", "B"),
+        ("(C)", "C"),
+        ("B. green", "B"),
+        ("Green.", "B"),
+        ("A red fox", "A"),
+        ("None", "C"),
+        ("Answer: A. No, Answer: B", "B"),
+        ("Answer: **D**", "D"),
+        ("**Answer:** [D]", "D"),
+        ("So the answer is E", "E"),
+        ("The answer is: option (B), because it is a leaf.", "B"),
+        ("The answer is A because foxes are red.", "A"),
+        ("The answer is 12.5 cm. That is all.", "D"),
+        ("Reasoning.\n###\nANSWER:\nB", "B"),
+        (r"Thus $\boxed{\text{C}}$", "C"),
+        ("Answer: B. This answer is based on the leaves.", "B"),
+        ("Answer: B. This answer is a guess.", "B"),
+        ("The answer is a red fox.", "A"),
+        ("the answer is based on the picture", None),
+        ("Answer: AB", None),
+        ("Answer: A or B", None),
+        ("Answer: A, C", None),
+        ("Answer: F", None),
+        ("Answer: A green thing", None),
+        ("Answer: A. green", None),
+        ("The answer is A. Wait, the answer is not A.", None),
+        ("Answer: A. On reflection, Answer: unclear", None),
+        ("A. a red fox is unlikely, since the", None),
+        ("First look at B, then at", None),
+        ("A cat sits there.", None),
+        ("I cannot tell.", None),
+        ("", None),
+    ],
+)
+def test_extract_choice(text, letter):
+    assert extract_choice(text, CHOICES) == letter
+
+
+def test_twelve_options_and_the_pronoun_i():
+    options = [f"option number {index}" for index in range(12)]
+    assert [extract_choice(text, options) for text in ("Answer: L", "Answer: I", "Answer: I think so")] == [
+        "L",
+        "I",
+        None,
+    ]
+
+
+def test_the_last_label_wins_and_words_alone_never_do():
+    generator = random.Random(0)
+    words = ["A", "B", "the", "option", "a", "(C)", "so", "D.", "green", "is", "\n", "I", "maybe"]
+    for _ in range(500):
+        noise, letter = " ".join(generator.choices(words, k=12)), generator.choice("ABCDE")
+        assert extract_choice(f"Look: {noise}", CHOICES) is None
+        assert extract_choice(f"Answer: A. {noise}\nAnswer: {letter}", CHOICES) == letter
+
+
+@pytest.mark.parametrize(("name", "accuracy"), [("gd_vcr", 87.92), ("geoqa", 64.85)])
+def test_released_replies_give_the_published_accuracy(shared_data, name, accuracy):
+    folder = shared_data / "released-predictions" / name
+    questions = json.loads(gzip.decompress((folder / "questions.json.gz").read_bytes()))
+    replies = map(json.loads, gzip.decompress((folder / "predictions.jsonl.gz").read_bytes()).splitlines())
+    right = [
+        extract_choice(reply["response"], question["choice"]) == "ABCD"[question["answer"]]
+        for question, reply in zip(questions, replies, strict=True)
+    ]
+    assert 100 * sum(right) / len(right) == pytest.approx(accuracy, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoned", "answer"),
+    [
+        ("It has whiskers.\nAnswer: a cat", True, "a cat"),
+        ("Two and two. So the answer is **4**", True, "4"),
+        (r"So $\boxed{\frac{1}{2}}$.", True, r"\frac{1}{2}"),
+        ("A cat.", True, "A cat."),
+        ("It has whiskers. It purrs.", True, None),
+        ("Answer: a cat", False, "a cat"),
+        ("The sign says answer: yes. It is red.", False, "The sign says answer: yes. It is red."),
+        ("", False, None),
+    ],
+)
+def test_extract_answer(text, reasoned, answer):
+    assert extract_answer(text, reasoned=reasoned) == answer

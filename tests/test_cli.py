@@ -1,0 +1,145 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModel, AutoProcessor
+from typer.testing import CliRunner
+
+import transformers_vilamr as vilamr
+from tests import tiny
+from tests.training.runs import pooled_rows
+from transformers_vilamr.cli import app
+from transformers_vilamr.training.recipe import parse_recipe
+
+RECIPES = sorted((Path(__file__).parents[1] / "examples/recipes").glob("*.yaml"))
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+@pytest.fixture
+def photo(tmp_path):
+    tiny.image().save(tmp_path / "photo.png")
+    return tmp_path / "photo.png"
+
+
+@pytest.fixture
+def data(photo):
+    rows = [json.dumps(row | {"images": [photo.name]}) for row in pooled_rows()]
+    (photo.parent / "train.jsonl").write_text("\n".join(rows))
+    return photo.parent / "train.jsonl"
+
+
+def test_ask_streams_the_description_then_the_reply(checkpoint, photo):
+    arguments = ["ask", photo, "Why?", "--model", checkpoint, "--choice", "red", "--choice", "green"]
+    arguments += ["--max-new-tokens", 8, "--max-description-tokens", 8]
+    example = {"image": photo, "question": "Why?", "choices": ["red", "green"]}
+    model, processor = AutoModel.from_pretrained(checkpoint), AutoProcessor.from_pretrained(checkpoint)
+    [reply] = vilamr.generate(model, processor, [example], max_new_tokens=8, max_description_tokens=8)
+    assert run(*arguments) == f"Description: {reply.description}\n\nReply: {reply.text}\n"
+    assert vilamr.Reply(**json.loads(run(*arguments, "--json"))) == reply
+    assert json.loads(run(*arguments, "--json", "--strategy", "cod+cot"))["strategy"] == "cod+cot"
+
+
+def test_graft_and_assemble_write_what_python_builds(parts, grafted, tmp_path):
+    run("graft", parts.smolvlm, "--conv-tower", parts.conv_tower, "--output", tmp_path / "graft", "--dtype", "float32")
+    saved = AutoModel.from_pretrained(tmp_path / "graft"), AutoProcessor.from_pretrained(tmp_path / "graft")
+    assert torch.equal(tiny.logits(*saved), tiny.logits(*grafted))
+
+    arguments = ["assemble", "--language-model", parts.language_model, "--vision-tower", parts.vision_tower]
+    arguments += [
+        "--conv-tower",
+        parts.conv_tower,
+        "--spatial-merge-size",
+        2,
+        "--no-gate",
+        "--output",
+        tmp_path / "new",
+    ]
+    run(*arguments)
+    assert AutoProcessor.from_pretrained(tmp_path / "new").image_seq_length == 24 + 4
+    assert AutoModel.from_pretrained(tmp_path / "new").model.connector.gate is None
+    with pytest.raises(FileExistsError):
+        run(*arguments)
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+def test_each_recipe_trains_a_model_that_answers(recipe, checkpoint, data, photo, tmp_path):
+    if "qlora" in recipe.stem:
+        pytest.importorskip("bitsandbytes")
+    overrides = ["--model_name_or_path", checkpoint, "--dataset_name", data, "--output_dir", tmp_path / "out"]
+    run(
+        "train",
+        recipe,
+        *overrides,
+        "--max_steps",
+        3,
+        "--per_device_train_batch_size",
+        2,
+        "--gradient_accumulation_steps",
+        1,
+    )
+    tuned = AutoModel.from_pretrained(tmp_path / "out")
+    assert not torch.equal(
+        *(
+            tiny.logits(model, AutoProcessor.from_pretrained(checkpoint))
+            for model in (tuned, AutoModel.from_pretrained(checkpoint))
+        )
+    )
+    reply = json.loads(
+        run(
+            "ask",
+            photo,
+            "Why?",
+            "--model",
+            tmp_path / "out",
+            "--json",
+            "--max-new-tokens",
+            2,
+            "--max-description-tokens",
+            2,
+        )
+    )
+    assert reply["strategy"] == ("cod" if recipe.stem == "stage1" else "cot")
+
+
+def test_train_resumes_never_overwrites_and_merges(checkpoint, data, tmp_path):
+    recipe, out = tmp_path / "recipe.yaml", tmp_path / "out"
+    recipe.write_text(
+        f"model_name_or_path: {checkpoint}\ndataset_name: {data}\noutput_dir: {out}\nuse_peft: true\nsave_steps: 2\n"
+        "image_processor_options: {max_tiles: 4}"
+    )
+    run("train", recipe)
+    finished = tiny.logits(AutoModel.from_pretrained(out), AutoProcessor.from_pretrained(out))
+    with pytest.raises(ValueError, match="holds a model already"):
+        run("train", recipe)
+
+    for path in [out / "adapter_config.json", *out.glob("checkpoint-[3-9]/trainer_state.json")]:
+        path.unlink()
+    assert "Resuming from" in run("train", recipe)
+    run("merge", out, "--output", tmp_path / "merged")
+    merged = AutoModel.from_pretrained(tmp_path / "merged"), AutoProcessor.from_pretrained(tmp_path / "merged")
+    assert merged[1].image_processor.max_tiles == 4
+    torch.testing.assert_close(tiny.logits(*merged), finished, atol=2e-3, rtol=0)
+
+
+def test_recipe_values_and_misspelt_keys(tmp_path):
+    (recipe := tmp_path / "recipe.yaml").write_text("learning_rate: 5e-5\nreasoning_ratios: [0.3, 0.5]\nlora_r: 4")
+    _, model_args, args = parse_recipe(recipe, ["--lora_r", "8"])
+    assert (args.learning_rate, args.reasoning_ratios, model_args.lora_r) == (5e-5, [0.3, 0.5], 8)
+    with pytest.raises(ValueError, match=r"`round_sise` is not a setting\. Did you mean `round_size`"):
+        parse_recipe(recipe, ["--round_sise", "8"])
+    recipe.write_text("lerning_rate: 1")
+    with pytest.raises(ValueError, match="Did you mean `learning_rate`"):
+        parse_recipe(recipe)
+
+
+def test_a_mistake_is_one_line_without_a_traceback(tmp_path):
+    command = [sys.executable, "-m", "transformers_vilamr.cli", "ask", "missing.jpg", "Why?"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr == "Error: 'missing.jpg' does not exist, or is not a file.\n"

@@ -1,0 +1,79 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.training.runs import loss_and_gradients, make_trainer
+from transformers_vilamr.training.feature_cache import FeatureCache
+
+ENTRY = {"features": torch.arange(1000.0)}
+ROOM_FOR_TWO = 9000
+
+
+@pytest.fixture(autouse=True)
+def any_disk_has_room(monkeypatch):
+    monkeypatch.setattr("transformers_vilamr.training.feature_cache._DISK_LEFT_FREE", 0)
+
+
+def stored(directory):
+    return sorted(path.stem for path in Path(directory).glob("*.features"))
+
+
+def test_the_budget_holds_across_writers_and_older_runs_make_way(tmp_path):
+    first, second = FeatureCache(tmp_path, ROOM_FOR_TWO), FeatureCache(tmp_path, ROOM_FOR_TWO)
+    for cache, key in ((first, "a"), (second, "b"), (first, "c")):
+        cache.put(key, ENTRY)
+    assert stored(tmp_path) == ["a", "b"]
+
+    later = FeatureCache(tmp_path, ROOM_FOR_TWO)
+    torch.testing.assert_close(later.get("a"), ENTRY)
+    later.put("c", ENTRY)
+    later.put("d", ENTRY)
+    assert stored(tmp_path) == ["a", "c"]
+
+
+def test_an_interrupted_write_is_never_read(tmp_path, monkeypatch):
+    def write_half(path, content):
+        with path.open("wb") as file:
+            file.write(content[: len(content) // 2])
+        raise KeyboardInterrupt
+
+    cache = FeatureCache(tmp_path, ROOM_FOR_TWO)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "write_bytes", write_half)
+        cache.put("a", ENTRY)
+    assert stored(tmp_path) == []
+    (tmp_path / "b.features").write_bytes(b"as a power cut leaves it")
+    assert cache.get("a") is cache.get("b") is None
+
+
+def test_other_weights_preprocessing_or_content_miss_the_cache(assembled, tmp_path):
+    model, processor = assembled
+    tiny.image(0).save(path := tmp_path / "a.png")
+    rows = [{"image": path, "question": "Why?", "answer": "So."}]
+
+    def entries_after_a_step():
+        cached, live = (
+            make_trainer(model, processor, tmp_path, rows, num_train_epochs=2, feature_cache_gb=size) for size in (1, 0)
+        )
+        torch.testing.assert_close(loss_and_gradients(cached, [[0]]), loss_and_gradients(live, [[0]]))
+        return len(stored(cached.data_collator.cache.directory))
+
+    assert entries_after_a_step() == entries_after_a_step() == 1
+    model.model.conv_tower.stem[0].weight.data[0] += 1
+    assert entries_after_a_step() == 2
+    processor.image_processor.fit = "stretch"
+    assert entries_after_a_step() == 3
+    tiny.image(1).save(path)
+    assert entries_after_a_step() == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "entries"),
+    [({}, 0), ({"num_train_epochs": 2}, 4), ({"num_train_epochs": 2, "freeze_towers": False}, 0)],
+)
+def test_only_a_frozen_towers_recurring_images_are_stored(assembled, tmp_path, settings, entries):
+    rows = [{"image": tiny.image(seed), "question": "Why?", "answer": "So."} for seed in range(4)]
+    make_trainer(*assembled, tmp_path, rows, feature_cache_dir=str(tmp_path / "cache"), **settings).train()
+    assert len(stored(tmp_path / "cache")) == entries
