@@ -50,6 +50,7 @@ def main() -> None:
             per_device_train_batch_size=2,
             learning_rate=8e-4,
             logging_steps=20,
+            disable_tqdm=False,
         ),
         train_dataset=vilamr.load_examples(rows),
         processing_class=processor,

@@ -46,8 +46,8 @@ def check_image(source: MediaSource) -> tuple[int, int]:
             if image.format == "JPEG" and content.endswith(_END_OF_JPEG):
                 is_on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
                 return image.size if is_on_its_side else (image.height, image.width)
-    image = load_image(source)
-    return image.height, image.width
+    width, height = load_image(source).size
+    return height, width
 
 
 def media_kind(source: MediaSource) -> Literal["image", "audio"]:

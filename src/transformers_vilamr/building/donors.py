@@ -12,7 +12,7 @@ from .vision import cut_at_feature_layer
 
 @dataclasses.dataclass
 class Donation:
-    vision_tower: nn.Module
+    vision_tower: PreTrainedModel
     language_model: PreTrainedModel
     first_projection: nn.Linear
     last_projection: nn.Linear | None

@@ -12,6 +12,8 @@ from ..hardware import default_device, default_dtype
 from .graft import graft
 from .parts import Name, load_complete
 
+BASE_FOLDER, ADAPTER_FOLDER = "base", "adapter"
+
 
 def load_pretrained(
     name: Name | None, *, trainable: bool = False, image_processor_options: dict[str, Any] | None = None, **options: Any
@@ -76,9 +78,10 @@ def _find_base(adapter: str, revision: str | None) -> str:
     if not base:
         raise ValueError(f"The adapter '{adapter}' names no base. Save the model first, and adapt the saved one.")
     # A run folder keeps its base beside its adapters, wherever it has been moved.
-    beside = Path(adapter).resolve().parent / Path(base).name
-    if Path(base).is_absolute() and Path(base).name == "base" and beside.is_dir():
-        return str(beside)
+    folder = Path(adapter).resolve()
+    is_in_run_folder = folder.name == ADAPTER_FOLDER or folder.name.startswith("checkpoint-")
+    if is_in_run_folder and Path(base).name == BASE_FOLDER and (folder.parent / BASE_FOLDER).is_dir():
+        return str(folder.parent / BASE_FOLDER)
     if Path(base).is_absolute() and not Path(base).is_dir():
         raise FileNotFoundError(f"The adapter's base '{base}' is gone. Correct the path in its adapter_config.json.")
     return base

@@ -26,7 +26,7 @@ DEFAULT_CONV_TOWER = "timm/convnext_tiny.fb_in22k_ft_in1k"
 class ConvTower:
     """A pretrained ConvNeXt, and the `ViLaMRConfig` fields that rebuild it."""
 
-    model: torch.nn.Module
+    model: timm.models.ConvNeXt
     config_fields: dict[str, Any]
 
 
@@ -69,7 +69,7 @@ def check_config_options(options: dict[str, Any]) -> None:
 
 def join_parts(
     config: ViLaMRConfig,
-    vision_tower: torch.nn.Module,
+    vision_tower: PreTrainedModel,
     conv_tower: ConvTower,
     language_model: PreTrainedModel,
     lm_head: torch.nn.Module,
@@ -79,7 +79,7 @@ def join_parts(
     parts = {
         "model.vision_tower": vision_tower,
         "model.conv_tower": conv_tower.model,
-        "model.connector": _initial_connector(config, conv_tower),
+        "model.connector": _initial_connector(config, vision_tower.config.hidden_size, conv_tower),
         "model.language_model": language_model,
         "lm_head": lm_head,
     }
@@ -98,9 +98,9 @@ def join_parts(
     return model
 
 
-def _initial_connector(config: ViLaMRConfig, conv_tower: ConvTower) -> ViLaMRConnector:
+def _initial_connector(config: ViLaMRConfig, vision_size: int, conv_tower: ConvTower) -> ViLaMRConnector:
     conv_size = conv_tower.model.feature_info[config.conv_num_stages - 1]["num_chs"]
-    connector = ViLaMRConnector(config, config.vision_config.hidden_size, conv_size)
+    connector = ViLaMRConnector(config, vision_size, conv_size)
     if connector.prefix is not None:
         torch.nn.init.trunc_normal_(connector.prefix, std=config.initializer_range)
     return connector

@@ -133,7 +133,7 @@ class Engine:
         # A drafted token costs one token's time. If it is right, it saves its row's share of a whole step.
         least_probability = len(self.running) / (len(self.running) + self.limits.step_cost)
         draft = self.drafter.draft(row.ids, max(least_probability, 0.05))
-        draft = itertools.takewhile(lambda token: token not in self.placeholders, draft)  # type: ignore[assignment]
+        draft = itertools.takewhile(lambda token: token not in self.placeholders, draft)
         return list(itertools.islice(draft, row.max_length - len(row.ids) - 1))
 
     def _accept(self, row: Row, draft: list[int], chosen: list[int], logits: torch.Tensor) -> None:

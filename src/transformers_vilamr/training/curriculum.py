@@ -138,7 +138,8 @@ class CurriculumSampler(EpochSampler):
             f"{count:,} of {len(self.rows[pool]):,} {pool} rows" for pool, count in self.coverage().items()
         )
         shares = ", ".join(f"{ratio:.0%}" for ratio in self.reasoning_ratios)
-        return f"{len(self.reasoning_ratios)} rounds of {self.round_size:,} rows, with {shares} reasoning. They cover {seen}."
+        rounds = f"{len(self.reasoning_ratios)} rounds of {self.round_size:,} rows"
+        return f"{rounds}, with {shares} reasoning. They cover {seen}."
 
     def _total_shares(self) -> dict[str, float]:
         ratios = self.reasoning_ratios

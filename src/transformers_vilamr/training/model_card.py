@@ -37,7 +37,8 @@ def build_model_card(
         f" from `{Path(dataset_name).name if Path(dataset_name).exists() else dataset_name}`" if dataset_name else ""
     )
     facts = [
-        f"Tuned: {tuned}, for {schedule.num_steps:,} steps of {schedule.step_size} rows at a rate of {args.learning_rate}.",
+        f"Tuned: {tuned}, at a rate of {args.learning_rate}.",
+        f"Steps: {schedule.num_steps:,}, of {schedule.step_size} rows each.",
         f"Curriculum: {schedule.summary()}",
         f"Data: {len(data.pools):,} rows about {images:,} images{origin}."
         + (f" Sources: {sources}." if sources else ""),

@@ -30,7 +30,7 @@ class DataSummary:
     image_keys: list[tuple[str, ...]]  # Of each row's images, by content.
     estimated_lengths: list[int]
     strategy: Strategy  # The one that most questions teach.
-    sources: collections.Counter[str]
+    sources: collections.Counter[str | None]
     fingerprint: str
 
     @property
@@ -69,7 +69,7 @@ def check_rows(
         rest = [f"And {len(problems) - _PROBLEMS_SHOWN:,} more."] if len(problems) > _PROBLEMS_SHOWN else []
         raise ValueError(count + " ".join([*problems[:_PROBLEMS_SHOWN], *rest]))
     # The rounds end on reasoning rows, so those say what the model is for.
-    [(summary.strategy, _)] = (strategies[False] or strategies[True] or collections.Counter(["cod"])).most_common(1)  # type: ignore[assignment]
+    [(summary.strategy, _)] = (strategies[False] or strategies[True] or collections.Counter(["cod"])).most_common(1)
     summary.fingerprint = digest.hexdigest()
     return summary
 

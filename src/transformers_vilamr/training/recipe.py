@@ -48,6 +48,7 @@ def parse_recipe(
     path: Path, overrides: Sequence[str] = ()
 ) -> tuple[RecipeArguments, ModelArguments, ViLaMRTrainingConfig]:
     parser = _RecipeParser((RecipeArguments, ModelArguments, ViLaMRTrainingConfig), allow_abbrev=False)
+    parser.set_defaults(disable_tqdm=False)  # Or quiet logging would hide the progress bar too.
     try:
         *parsed, unknown = parser.parse_args_and_config(
             ["--config", str(path), *overrides], return_remaining_strings=True

@@ -10,9 +10,8 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME as ADAPTER_WEIGHTS_NAME
 from transformers import ProcessorMixin
 from transformers.utils import CONFIG_NAME
 
+from ..building.loading import ADAPTER_FOLDER, BASE_FOLDER
 from ..building.merge import load_merged
-
-BASE_FOLDER, ADAPTER_FOLDER = "base", "adapter"
 
 
 def remove_adapter_files(folder: Path) -> None:
