@@ -1,8 +1,8 @@
 """Draw puzzles, show a Chain-of-Description answer, tune three rounds with LoRA, and compare on unseen puzzles."""
 
+import logging
 import time
 
-import transformers
 from drawn_puzzles import draw_puzzles
 from peft import LoraConfig
 from transformers import AutoModel, AutoProcessor, PreTrainedModel, ProcessorMixin
@@ -22,7 +22,7 @@ def accuracy(model: PreTrainedModel, processor: ProcessorMixin, questions: list[
 
 def main() -> None:
     start = time.monotonic()
-    transformers.logging.set_verbosity_error()
+    logging.disable(logging.WARNING)
     puzzles = draw_puzzles(TEST_PUZZLES + TRAIN_PUZZLES)
     test, train = [puzzle.questions[0] for puzzle in puzzles[:TEST_PUZZLES]], puzzles[TEST_PUZZLES:]
     model, processor = vilamr.graft()

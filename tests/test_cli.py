@@ -120,6 +120,8 @@ def test_train_resumes_never_overwrites_and_merges(checkpoint, data, tmp_path):
 
     for path in [out / "adapter_config.json", *out.glob("checkpoint-[3-9]/trainer_state.json")]:
         path.unlink()
+    with pytest.raises(ValueError, match="lora_r is 4, but was 16"):
+        run("train", recipe, "--lora_r", 4)
     assert "Resuming from" in run("train", recipe)
     run("merge", out, "--output", tmp_path / "merged")
     merged = AutoModel.from_pretrained(tmp_path / "merged"), AutoProcessor.from_pretrained(tmp_path / "merged")
@@ -131,6 +133,8 @@ def test_recipe_values_and_misspelt_keys(tmp_path):
     (recipe := tmp_path / "recipe.yaml").write_text("learning_rate: 5e-5\nreasoning_ratios: [0.3, 0.5]\nlora_r: 4")
     _, model_args, args = parse_recipe(recipe, ["--lora_r", "8"])
     assert (args.learning_rate, args.reasoning_ratios, model_args.lora_r) == (5e-5, [0.3, 0.5], 8)
+    [options, *_] = parse_recipe(recipe, ["--image_processor_options", '{"max_tiles": 4}'])
+    assert options.image_processor_options == {"max_tiles": 4}
     with pytest.raises(ValueError, match=r"`round_sise` is not a setting\. Did you mean `round_size`"):
         parse_recipe(recipe, ["--round_sise", "8"])
     recipe.write_text("lerning_rate: 1")

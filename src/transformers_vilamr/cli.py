@@ -3,12 +3,14 @@
 import dataclasses
 import enum
 import json
+import logging
 import sys
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
 import huggingface_hub
+import torch
 import transformers
 import typer
 
@@ -154,10 +156,11 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     huggingface_hub.logging.set_verbosity_error()
     transformers.logging.set_tqdm_hook(_only_slow_bars)
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     warnings.simplefilter("ignore", FutureWarning)
     try:
         app(prog_name="vilamr")
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError, torch.OutOfMemoryError) as error:
         sys.exit("Error: " + " ".join(str(error).split()))
 
 

@@ -67,3 +67,8 @@ def test_unsupported_donor_gets_the_supported_ones(parts):
 def test_bad_option_is_refused(parts, option, message):
     with pytest.raises(ValueError, match=message):
         vilamr.graft(parts.smolvlm, parts.conv_tower, **option)
+
+
+def test_a_conv_tower_outside_timms_format_is_refused(parts):
+    with pytest.raises(ValueError, match="not in timm's format"):
+        vilamr.graft(parts.smolvlm, parts.vision_tower)

@@ -62,6 +62,7 @@ def test_a_data_sets_images_keep_their_pixels_and_order():
     [
         ({"imgaes": ["a.png"]}, "`imgaes`"),
         ({"image_path": "a.png"}, "`image_path` holds media"),
+        ({"video": "a.mp4"}, "has a video"),
         ({"rationle": "x"}, "Rename it to `rationale`"),
         ({"image": "a.png", "images": ["b.png"]}, "gives `images` twice"),
         ({"choices": ["x", "y"], "answer": "C"}, "neither a choice's letter nor its text"),

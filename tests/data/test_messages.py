@@ -143,3 +143,8 @@ def test_a_chat_that_would_lose_something_is_refused(row, message):
 
 def test_llava_rows_may_share_an_id():
     assert list(vilamr.load_examples([llava("Q?", "A", id="x")] * 2)["id"]) == ["x", "x#2"]
+
+
+def test_a_bare_prompt_keeps_its_choices_and_its_answer():
+    row = {"choices": ["x", "y"], "answer": "y", "context": "Ctx."}
+    assert to_record(row | {"prompt": "Q?"}, 0) == to_record(row | {"question": "Q?"}, 0)

@@ -226,3 +226,15 @@ def test_fast_vision_attention_is_as_close_to_float32_as_the_stock_one(parts):
         fast = model.model.get_tower_features(pixel_values)
     assert not torch.equal(fast, stock)
     assert (fast - exact).norm() < 1.5 * (stock - exact).norm()
+
+
+def test_a_repeated_example_gets_different_samples(assembled):
+    replies = vilamr.generate(*assembled, [{"id": "x", "question": "Why?"}] * 4, temperature=1.0, seed=0, **LIMITS)
+    assert len({reply.text for reply in replies}) == 4
+
+
+@pytest.mark.parametrize("choices", [[], ["x", "y"]])
+def test_reasoning_that_was_cut_off_gives_no_answer(assembled, monkeypatch, choices):
+    monkeypatch.setattr(assembled[1].tokenizer, "decode", lambda *_, **__: "If the answer is B, then the row would")
+    [reply] = vilamr.generate(*assembled, [{"question": "Why?", "choices": choices}], "cot", **LIMITS)
+    assert (reply.finish_reason, reply.answer, reply.choice) == ("length", None, None)

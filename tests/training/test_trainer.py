@@ -3,7 +3,7 @@ import collections
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModel, BitsAndBytesConfig, TrainerCallback
+from transformers import AutoModel, AutoProcessor, BitsAndBytesConfig, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 import transformers_vilamr as vilamr
@@ -50,10 +50,11 @@ def test_data_without_pools_trains_in_ordinary_epochs(assembled, tmp_path):
     assert order[:10] != order[10:]
 
 
-def test_max_steps_still_spans_all_rounds(assembled, tmp_path):
-    trainer = make_trainer(*assembled, tmp_path, pooled_rows(20, 40), max_steps=3, logging_steps=1)
+@pytest.mark.parametrize(("steps", "rounds"), [(3, [1, 2, 3]), (4, [1, 2, 3, 1]), (5, [1, 1, 2, 2, 3])])
+def test_max_steps_still_spans_all_rounds(assembled, tmp_path, steps, rounds):
+    trainer = make_trainer(*assembled, tmp_path, pooled_rows(20, 40), max_steps=steps, logging_steps=1)
     trainer.train()
-    assert [log["round"] for log in trainer.state.log_history if "loss" in log] == [1, 2, 3]
+    assert [log["round"] for log in trainer.state.log_history if "loss" in log] == rounds
 
 
 def test_a_frozen_tower_sees_each_image_once_even_across_runs(assembled, tmp_path):
@@ -214,9 +215,41 @@ def test_resumed_in_the_second_round_or_epoch_equals_unbroken(parts, tmp_path, p
         ({"rows": [row | {"question": "Other?"} for row in pooled_rows()]}, "The data differs"),
         ({"rows": pooled_rows(images=4)}, "The data differs"),
         ({"seed": 1}, "seed is 1"),
+        ({"learning_rate": 0.5}, "learning_rate is 0.5"),
     ],
 )
 def test_resuming_with_another_layout_is_refused(assembled, tmp_path, change, message):
     make_trainer(*assembled, tmp_path, trainer_options={"callbacks": [StopAt(1)]}).train()
     with pytest.raises(ValueError, match=message):
         make_trainer(*assembled, tmp_path, **change).train(resume_from_checkpoint=True)
+
+
+def test_a_later_stage_trains_what_an_earlier_one_froze(assembled, tmp_path):
+    make_trainer(*assembled, tmp_path, freeze_language_model=True)
+    trainer = make_trainer(*assembled, tmp_path, freeze_towers=False)
+    assert all(weight.requires_grad for weight in trainer.model.parameters())
+
+
+def test_a_saved_adapter_trains_on_by_its_folder_and_is_refused_inside_a_model(checkpoint, tmp_path):
+    processor = AutoProcessor.from_pretrained(checkpoint)
+    processor.image_processor.max_tiles = 4
+    make_trainer(checkpoint, processor, tmp_path / "first", peft_config=LoraConfig()).save_model()
+    with pytest.raises(ValueError, match="Pass the adapter's folder"):
+        make_trainer(AutoModel.from_pretrained(tmp_path / "first"), processor, tmp_path / "second")
+
+    trainer = make_trainer(tmp_path / "first", None, tmp_path / "second", max_steps=2)
+    before = weights(trainer.model)
+    trainer.train()
+    assert {part_of(name) for name in changed(before, trainer.model)} == {"language_model", "connector"}
+    assert trainer.processing_class.image_processor.max_tiles == 4
+
+
+def test_a_float16_model_trains_under_bfloat16(parts, tmp_path):
+    model, processor = vilamr.graft(parts.llava, parts.conv_tower, dtype=torch.float16)
+    trainer = make_trainer(model, processor, tmp_path, peft_config=LoraConfig(), bf16=True, max_steps=1)
+    assert trainer.train().training_loss > 0
+
+
+def test_several_visible_gpus_need_no_launcher(monkeypatch):
+    monkeypatch.setattr(vilamr.ViLaMRTrainingConfig, "n_gpu", 2)
+    assert vilamr.ViLaMRTrainingConfig()._n_gpu == 1

@@ -33,12 +33,13 @@ class ConvTower:
 def load_conv_tower(name: Name) -> ConvTower:
     """Load a ConvNeXt by Hub id, by timm's own name for it, or from a folder in timm's format."""
     name = os.fspath(name).removeprefix("hf-hub:")
-    if Path(name).is_dir():
-        source, (_, architecture, model_args) = f"local-dir:{name}", load_model_config_from_path(name)
-    else:
-        name = name if "/" in name else f"timm/{name}"
-        source, (_, architecture, model_args) = f"hf-hub:{name}", load_model_config_from_hf(name)
-    model = timm.create_model(source, pretrained=True)
+    is_local = Path(name).is_dir()
+    name = name if is_local or "/" in name else f"timm/{name}"
+    try:
+        _, architecture, model_args = (load_model_config_from_path if is_local else load_model_config_from_hf)(name)
+    except KeyError:
+        raise ValueError(f"The conv tower must be a timm ConvNeXt, but '{name}' is not in timm's format.") from None
+    model = timm.create_model(f"{'local-dir' if is_local else 'hf-hub'}:{name}", pretrained=True)
     if not isinstance(model, timm.models.ConvNeXt):
         raise ValueError(f"The conv tower must be a timm ConvNeXt, but '{name}' is a {type(model).__name__}.")
     model_args.pop("num_classes", None)

@@ -41,6 +41,8 @@ def extract_choice(text: str, choices: Sequence[str]) -> str | None:
 
 def extract_answer(text: str, *, reasoned: bool, cut_off: bool = False) -> str | None:
     """The answer to an open question, without the reasoning before it."""
+    if reasoned and cut_off:
+        return None
     cues = list(_CUE.finditer(text))
     labels = [cue for cue in cues if cue["label"] or cue["late_label"]]
     if reasoned and (boxed := _BOXED.findall(text)):
@@ -48,7 +50,7 @@ def extract_answer(text: str, *, reasoned: bool, cut_off: bool = False) -> str |
     # In a direct reply, only a label that opens it is no part of the answer.
     if stated := (labels or cues) if reasoned else [cue for cue in labels if not text[: cue.start()].strip("* ")]:
         return text[stated[-1].end() :].strip("*_ \n") or None
-    if reasoned and (cut_off or _SENTENCE_BREAK.search(text.strip())):
+    if reasoned and _SENTENCE_BREAK.search(text.strip()):
         return None
     return text.strip() or None
 

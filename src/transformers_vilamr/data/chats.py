@@ -40,8 +40,10 @@ def chat_to_fields(fields: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("its chat must alternate between the user and the assistant, after an optional system turn.")
     question = history.pop()["content"]
     ours = {"images": images, "image_marks": marks, "system": system, "history": history}
-    ours |= {"question": question, "instruction": "", "answer": answer}
-    # A chat already spells out its options and its reasoning.
+    ours |= {"question": question, "instruction": None if answer is None else "", "answer": answer}
+    if answer is None:  # A bare prompt, as for GRPO. Its options and its answer are in other columns.
+        return fields | {name: value for name, value in ours.items() if value is not None}
+    # A finished chat already spells out its options and its reasoning.
     kept = {name: fields[name] for name in ("id", "audios", "description", "pool", "source", "tags") if name in fields}
     return kept | {name: value for name, value in ours.items() if value is not None}
 

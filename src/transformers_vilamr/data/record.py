@@ -19,7 +19,9 @@ LETTERS = string.ascii_uppercase
 UNDERSTANDING, REASONING = POOLS = ("understanding", "reasoning")
 
 _ALIASES = {"image": "images", "audio": "audios", "options": "choices"}
-_MEDIA_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|wav|flac|mp3)$", re.IGNORECASE)
+_MEDIA_FILE = re.compile(
+    r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif|heic|wav|flac|mp3|ogg|m4a|mp4|webm|mov)$", re.IGNORECASE
+)
 # Fields whose misspelling would change the result without any error.
 _EASILY_LOST = ("question", "images", "choices", "answer", "rationale", "description", "pool")
 
@@ -81,6 +83,8 @@ def _with_our_names(row: Mapping[str, Any]) -> dict[str, Any]:
         if name in fields:
             raise ValueError(f"it gives `{name}` twice, the second time as `{column}`. Keep one.")
         fields[name] = value
+    if fields.get("video") or fields.get("videos"):
+        raise ValueError("it has a video, which a record cannot hold. Give some of its frames as `images`.")
     for column in fields.keys() - Record.__annotations__.keys():
         if (meant := _misspelt_field(column)) and meant not in fields:
             raise ValueError(f"`{column}` is not a field. Rename it to `{meant}`, or remove it.")

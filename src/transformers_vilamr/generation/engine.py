@@ -49,8 +49,12 @@ class Engine:
     def check(self, messages: list[Message], reserved_tokens: int) -> None:
         self.local.check(messages, reserved_tokens)
 
-    @torch.no_grad()
     def run(self, queue: TurnQueue) -> None:
+        # Inference mode is a little faster, but FSDP cannot train on with weights that it gathered there.
+        with torch.no_grad() if torch.distributed.is_initialized() else torch.inference_mode():
+            self._run(queue)
+
+    def _run(self, queue: TurnQueue) -> None:
         while True:
             try:
                 self._admit(queue)

@@ -35,6 +35,8 @@ class LocalModel:
         self.config = copy.deepcopy(model.generation_config)
         if unknown := sorted(options.keys() - vars(GenerationConfig()).keys()):
             raise ValueError(f"`{unknown[0]}` is an option neither of `generate` nor of `GenerationConfig`.")
+        if "max_length" in options:
+            raise ValueError("`max_length` would count the prompt too. Use `max_new_tokens`.")
         if options.get("num_return_sequences", 1) != 1:
             raise ValueError("`generate` gives one reply an example. Repeat the example to get more.")
         # Greedy unless asked, whatever the checkpoint suggests. A sampling option is such a request.

@@ -12,7 +12,7 @@ from ..data.tokenization import common_prefix_length
 from .key_values import Snapshot
 from .local import LocalModel
 from .turns import Turn
-from .unpadded import token_positions
+from .unpadded import position_function
 
 
 @dataclasses.dataclass
@@ -55,7 +55,9 @@ class Row:
                 end = self.ids.index(token, end) + 1
                 self._prompt_identity[end - 1] = key
 
-        self._positions = token_positions(local.model, self.ids, concatenate([self.media[key].grid for _, key in keys]))
+        self._positions = position_function(local.model)(
+            self.ids, concatenate([self.media[key].grid for _, key in keys])
+        )
         self._position_shift = int(self._positions.max()) + 1 - self.prompt_length
 
         # At least the last token is read again, for its logits. It is never a medium's.

@@ -184,7 +184,7 @@ class Planner:
             then=then,
             row_name=row_name(index, record_id),
             # A seed for each turn, so that a sample does not depend on what shares its batch.
-            seed=xxhash.xxh32_intdigest(f"{self.seed} {record_id} {stage}".encode()),
+            seed=xxhash.xxh32_intdigest(f"{self.seed} {index} {stage}".encode()),
             context=context,
             keep_context=keep_context,
             on_text=(lambda text: on_text(stage, text)) if on_text else None,
@@ -192,8 +192,10 @@ class Planner:
 
     def _reply(self, index: int, completion: Completion, described: bool, reasoned: bool) -> Reply:
         record = self.records[index]
-        choice = extract_choice(completion.text, record["choices"]) if record["choices"] else None
         cut_off = completion.finish_reason == "length"
+        # Reasoning that was cut off has reached no conclusion, whatever it weighed on the way.
+        is_readable = record["choices"] and not (reasoned and cut_off)
+        choice = extract_choice(completion.text, record["choices"]) if is_readable else None
         paths: list[Strategy] = ["cod", "cod+cot"] if described else ["direct", "cot"]
         return Reply(
             id=record["id"],

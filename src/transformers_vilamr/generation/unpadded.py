@@ -1,6 +1,7 @@
 """Running several rows through a model as one sequence without padding, with attention supplied by the caller."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -81,20 +82,25 @@ def delegated_attention(model: PreTrainedModel) -> Iterator[None]:
         yield
 
 
-def token_positions(model: PreTrainedModel, ids: list[int], media_tensors: Tensors) -> torch.Tensor:
-    """One row's positions: (1, tokens), or (3, tokens) for the Qwens, which number time, height and width apart."""
-    inner = without_adapters(model)
-    if not hasattr(inner.base_model, "get_rope_index"):
-        return torch.arange(len(ids)).unsqueeze(0)
+def position_function(model: PreTrainedModel) -> Callable[[list[int], Tensors], torch.Tensor]:
+    """Gives a row's positions: (1, tokens), or (3, tokens) for the Qwens, which number time, height and width."""
+    base = without_adapters(model).base_model
+    return functools.partial(_multimodal_positions, base) if hasattr(base, "get_rope_index") else _plain_positions
+
+
+def _plain_positions(ids: list[int], grids: Tensors) -> torch.Tensor:
+    return torch.arange(len(ids)).unsqueeze(0)
+
+
+def _multimodal_positions(base: PreTrainedModel, ids: list[int], grids: Tensors) -> torch.Tensor:
     input_ids = torch.tensor([ids])
-    positions, _ = inner.base_model.get_rope_index(
-        input_ids,
-        mm_token_type_ids=(input_ids == inner.config.image_token_id).int(),
-        image_grid_thw=media_tensors.get("image_grid_thw"),
+    is_image = (input_ids == base.config.image_token_id).int()
+    positions, _ = base.get_rope_index(
+        input_ids, mm_token_type_ids=is_image, image_grid_thw=grids.get("image_grid_thw")
     )
     return positions[:, 0]
 
 
 def as_position_ids(positions: torch.Tensor) -> torch.Tensor:
-    """Joined `token_positions` in the shape that the model takes."""
+    """Rows' positions, joined, in the shape that the model takes."""
     return positions if len(positions) == 1 else positions.unsqueeze(1)

@@ -1,5 +1,6 @@
 """The trainer's settings."""
 
+import logging
 from dataclasses import dataclass, field
 
 import torch
@@ -7,6 +8,8 @@ from trl import SFTConfig
 
 from ..hardware import default_device, has_fast_bfloat16
 from .curriculum import check_ratios
+
+logger = logging.getLogger(__name__)
 
 # TRL's settings that this trainer would otherwise take and ignore, with what to do instead.
 _REPLACED = {
@@ -89,3 +92,6 @@ class ViLaMRTrainingConfig(SFTConfig):
         if self.checkpoint_if_needed:
             self.activation_checkpointing = False
         super().__post_init__()
+        if self.n_gpu > 1:  # `Trainer` would choose `nn.DataParallel`, which TRL refuses.
+            logger.warning("Training on one GPU. To use all %d, start the script with `accelerate launch`.", self.n_gpu)
+            self._n_gpu = 1

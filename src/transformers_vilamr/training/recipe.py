@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -24,12 +25,18 @@ class RecipeArguments:
     media_root: str | None = dataclasses.field(
         default=None, metadata={"help": "Where the files' relative paths start."}
     )
-    image_processor_options: dict | None = dataclasses.field(
+    image_processor_options: dict | str | None = dataclasses.field(
         default=None, metadata={"help": "The model's own resolution settings, such as `max_tiles` or `size`."}
     )
     overwrite_output_dir: bool = dataclasses.field(
         default=False, metadata={"help": "Start anew in a folder that holds a model or checkpoints."}
     )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.image_processor_options, str):  # From a flag.
+            self.image_processor_options = yaml.safe_load(self.image_processor_options)
+        if not isinstance(self.image_processor_options, dict | None):
+            raise ValueError('`image_processor_options` must be a mapping, such as "{max_tiles: 4}".')
 
 
 @dataclasses.dataclass
@@ -77,16 +84,14 @@ def run_recipe(path: Path, overrides: Sequence[str] = ()) -> ViLaMRTrainer:
     set_seed(args.seed)
     if model_args.load_in_4bit:
         model_args.dtype = model_args.dtype or ("bfloat16" if args.bf16 else "float32")
-    model, processor = load_pretrained(
-        model_args.model_name_or_path,
-        trainable=True,
-        image_processor_options=recipe.image_processor_options,
-        revision=None if model_args.model_revision == "main" else model_args.model_revision,
-        dtype=model_args.dtype,
-        attn_implementation=model_args.attn_implementation,
-        quantization_config=get_quantization_config(model_args),
-        **(args.model_init_kwargs or {}),
-    )
+    options = {
+        "image_processor_options": recipe.image_processor_options,
+        "revision": None if model_args.model_revision == "main" else model_args.model_revision,
+        "dtype": model_args.dtype,
+        "attn_implementation": model_args.attn_implementation,
+        "quantization_config": get_quantization_config(model_args),
+    } | (args.model_init_kwargs or {})
+    model, processor = load_pretrained(model_args.model_name_or_path, trainable=True, **options)
     args.model_init_kwargs = None
     trainer = ViLaMRTrainer(
         model,
@@ -97,10 +102,16 @@ def run_recipe(path: Path, overrides: Sequence[str] = ()) -> ViLaMRTrainer:
         peft_config=get_peft_config(model_args),
     )
     trainer.dataset_name = recipe.dataset_name
+    trainer.layout |= {name: getattr(model_args, name) for name in ("model_name_or_path", "use_peft", "lora_r")}
+    if recipe.overwrite_output_dir and not checkpoint and trainer.is_world_process_zero():
+        for old_checkpoint in Path(args.output_dir).glob("checkpoint-*"):  # A later resume could pick one.
+            shutil.rmtree(old_checkpoint)
     if checkpoint:
         trainer.accelerator.print(f"Resuming from {checkpoint}.")
     trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model()
+    if eval_dataset and args.eval_strategy == "no":
+        trainer.evaluate()
     return trainer
 
 

@@ -25,9 +25,9 @@ def check_layout(checkpoint: Path, layout: dict[str, Any]) -> None:
         raise ValueError(f"'{checkpoint}' is not a checkpoint of `ViLaMRTrainer`, so it cannot be resumed.")
     saved = json.loads((checkpoint / _LAYOUT_FILE).read_text(encoding="utf-8"))
     for name, value in layout.items():
-        if saved[name] != value:
+        if saved.get(name, value) != value:
             change = "The data differs" if name == "data" else f"The {name} is {value}, but was {saved[name]}"
             raise ValueError(
-                f"{change} in '{checkpoint}', so resuming would repeat some rows and skip others. "
+                f"{change} in '{checkpoint}', so this is not the same run. "
                 "Restore it, or start a new run in another folder."
             )

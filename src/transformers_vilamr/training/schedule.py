@@ -38,6 +38,8 @@ class Schedule(TrainerCallback):
         ratios, round_size = args.reasoning_ratios or DEFAULT_RATIOS, args.round_size
         if round_size is None and args.max_steps > 0:  # Or else a short run would never leave the first round.
             round_size = math.ceil(args.max_steps / len(ratios)) * self.step_size
+            if (len(ratios) - 1) * round_size >= args.max_steps * self.step_size:  # The last round would not start.
+                round_size = max(round_size - self.step_size, self.step_size)
         return CurriculumSampler(self.data.pools, ratios, round_size, seed, multiple_of=self.step_size, **grouping)  # type: ignore[arg-type]
 
     def on_epoch_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:

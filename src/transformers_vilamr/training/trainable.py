@@ -4,7 +4,8 @@ import copy
 import re
 
 import torch
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -37,6 +38,14 @@ def connector_parameters(model: nn.Module) -> list[nn.Parameter]:
     if not has_connector(model):
         return []
     return [weight for weight in without_adapters(model).base_model.connector.parameters() if weight.requires_grad]
+
+
+def check_has_no_loose_adapter(model: nn.Module) -> None:
+    if not isinstance(model, PeftModel) and any(isinstance(module, BaseTunerLayer) for module in model.modules()):
+        raise ValueError(
+            "This model has an adapter inside it, which would not train. Pass the adapter's folder as `model` to go on "
+            "with it, or start from a fresh or a merged model."
+        )
 
 
 def confine_adapter(config: PeftConfig, model: PreTrainedModel, args: ViLaMRTrainingConfig) -> PeftConfig:
@@ -72,13 +81,23 @@ def freeze_and_upcast(model: nn.Module, args: ViLaMRTrainingConfig, has_adapter:
             raise ValueError("`freeze_language_model` trains a ViLaMR's connector alone. It takes no adapter.")
         for module in (model.get_decoder(), model.get_output_embeddings()):  # type: ignore[operator]
             module.requires_grad_(False)
+    if not has_adapter:
+        # An earlier stage may have frozen a whole part. A part that is only partly frozen is the user's choice.
+        language_model = [] if args.freeze_language_model else [model.get_decoder(), model.get_output_embeddings()]  # type: ignore[operator]
+        for modules in (language_model, [] if args.freeze_towers else list(find_towers(model).values())):
+            if not any(weight.requires_grad for module in modules for weight in module.parameters()):
+                nn.ModuleList(modules).requires_grad_(True)
     if args.freeze_towers:
         for tower in find_towers(model).values():
             tower.requires_grad_(False)
     # Small updates round away in half precision. All of the model changes, since a checkpoint has one dtype.
     if not has_adapter and not (args.freeze_language_model and args.freeze_towers):
         model.float()
-    for parameter in connector_parameters(model):
+    # A CPU's autocast cannot mix float16 with its bfloat16.
+    unmixable = [
+        weight for weight in model.parameters() if args.use_cpu and args.bf16 and weight.dtype == torch.float16
+    ]
+    for parameter in [*connector_parameters(model), *unmixable]:
         parameter.data = parameter.data.float()
     for module in model.modules():
         # In evaluation mode, bitsandbytes would repack a CPU's 4-bit weights in place, into a form that cannot train.

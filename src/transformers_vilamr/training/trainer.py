@@ -14,10 +14,10 @@ from accelerate.utils import is_peft_model
 from peft import PeftConfig
 from peft.helpers import disable_input_dtype_casting
 from torch.utils.data import DataLoader, Sampler
-from transformers import AutoProcessor, PreTrainedModel, ProcessorMixin, TrainingArguments, set_seed
+from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments, set_seed
 from trl import SFTTrainer
 
-from ..building.loading import load_model
+from ..building.loading import load_model, load_processor
 from ..data.loading import load_examples
 from ..data.media_inputs import MediaProcessor, concatenate
 from ..data.prompts import Prompts
@@ -57,7 +57,7 @@ class ViLaMRTrainer(SFTTrainer):
 
     def __init__(
         self,
-        model: PreTrainedModel | str,
+        model: PreTrainedModel | str | Path,
         args: TrainingArguments | None = None,
         *,
         train_dataset: Any,
@@ -70,14 +70,16 @@ class ViLaMRTrainer(SFTTrainer):
         if kwargs.get("data_collator") or kwargs.get("formatting_func"):
             raise ValueError("`ViLaMRTrainer` makes its own batches. To make yours, use `trl.SFTTrainer`.")
         args = _as_our_config(args)
-        if isinstance(model, str):
+        if isinstance(model, str | Path):
             set_seed(args.seed)
+            processing_class = processing_class or load_processor(model)
             options = {"quantization_config": kwargs.pop("quantization_config", None), **(args.model_init_kwargs or {})}
             model, args.model_init_kwargs = load_model(model, trainable=True, **options), None
         distributed.check_not_sharded(model)
+        trainable.check_has_no_loose_adapter(model)
         if processing_class is None and not model.name_or_path:
             raise ValueError("Pass the processor that came with this model as `processing_class`.")
-        processor = processing_class or AutoProcessor.from_pretrained(model.name_or_path)
+        processor = processing_class or load_processor(model.name_or_path)
         has_adapter = peft_config is not None or is_peft_model(model)
         trainable.fill_in_learning_rates(args, has_adapter)
         args.max_length = args.max_length or context_length(model)
@@ -116,7 +118,7 @@ class ViLaMRTrainer(SFTTrainer):
         self.data_collator = RecordCollator(
             labeller=Labeller(processor, prompts, args.plain_captions),
             images=MediaProcessor(processor),
-            positions=functools.partial(unpadded.token_positions, self._inner) if is_known else None,
+            positions=unpadded.position_function(self._inner) if is_known else None,
             packs=args.pack_rows and unpadded.can_run_unpadded(self.model) and not self._needs_logits,
         )
         generation_config = self._inner.generation_config
@@ -137,6 +139,9 @@ class ViLaMRTrainer(SFTTrainer):
         self._check_eval_rows(self.eval_dataset)
         self.schedule = Schedule(data, args)
         self.add_callback(self.schedule)
+        # What a resumed run must share with its checkpoint, which would otherwise override the rates silently.
+        rates = {name: getattr(args, name) for name in ("learning_rate", "connector_learning_rate")}
+        self.layout = self.schedule.layout() | rates
         seen_once = self.schedule.images_seen_once(args.per_device_train_batch_size)
         self._seen_once = {f"{collator.fingerprint}-{key}" for key in seen_once}
         if not args.plain_captions:
@@ -171,7 +176,7 @@ class ViLaMRTrainer(SFTTrainer):
             if not resume_from_checkpoint:
                 raise ValueError(f"'{self.args.output_dir}' holds no checkpoint to resume from.")
         if resume_from_checkpoint:
-            resuming.check_layout(Path(resume_from_checkpoint), self.schedule.layout())
+            resuming.check_layout(Path(resume_from_checkpoint), self.layout)
         if self.args.world_size > 1 and not self.is_fsdp_enabled and self.model_wrapped is self.model:
             distributed.forget_evaluation_setup(self.model)
         self._write_base()
@@ -279,7 +284,7 @@ class ViLaMRTrainer(SFTTrainer):
         elif self._is_saving_checkpoint:
             # Never merged: resuming would load the whole model and skip the adapter.
             save_as_trainer_does(str(folder))
-            resuming.save_layout(folder, self.schedule.layout())
+            resuming.save_layout(folder, self.layout)
         else:
             if saver:
                 saver.check_destination(folder, self._is_pushed)
