@@ -22,6 +22,7 @@ def half_a_jpeg():
         ({"image": b""}, "is not an image"),
         ({"image": half_a_jpeg()}, "cannot be read as an image"),
         ({"answer": None}, "no `answer`"),
+        ({"question": None}, "no `question`"),
         ({"answer": " "}, "no `answer`"),
         ({"image": None, "description": "Seen."}, "no image or audio to describe"),
         ({"audio": b"sound"}, "has audio"),

@@ -38,8 +38,9 @@ def to_training_messages(record: Record, prompts: Prompts) -> list[Message]:
         return [*description_request(record, prompts), _message("assistant", description)]
     if answer is None:
         raise ValueError("it has no `answer`, so there is nothing to train on.")
-    if not (record["question"].strip() or has_media(record)):
-        raise ValueError("it has no `question`.")
+    # A chat, which has no instruction, may show an image without a word.
+    if not record["question"].strip() and not (has_media(record) and record["instruction"] is not None):
+        raise ValueError("it has no `question`. A caption without one goes in `description`.")
     reply = rationale + _conclusion(answer, record, prompts) if rationale else answer
     messages = to_messages(record, prompts, reason=rationale is not None, description=description)
     return [*messages, _message("assistant", reply)]
