@@ -15,24 +15,25 @@ COLORS = {
     "orange": "#ff8c1a",
 }
 SHAPES = {"circle": 60, "square": 4, "triangle": 3}
+CORNERS = {"top left": (140, 140), "top right": (372, 140), "bottom left": (140, 372), "bottom right": (372, 372)}
 QUESTION = "The bottom row mirrors the top row. What color is the missing shape?"
 
 
-class Puzzle(NamedTuple):
-    """Records about one image. The first question is the puzzle itself."""
+class Drawing(NamedTuple):
+    """Records about one image."""
 
     caption: dict
     questions: list[dict]
 
 
-def draw_puzzles(count: int, seed: int = 0) -> list[Puzzle]:
+def draw_puzzles(count: int, seed: int = 0) -> list[Drawing]:
     """Two rows of three shapes. The bottom one is the top one reversed, with one shape missing. No two are alike."""
     generator = random.Random(seed)
     layouts = list(itertools.product(itertools.permutations(COLORS, 3), range(3), SHAPES))
     return [_puzzle(list(top), missing, shape, generator) for top, missing, shape in generator.sample(layouts, count)]
 
 
-def _puzzle(top: list[str], missing: int, shape: str, generator: random.Random) -> Puzzle:
+def _puzzle(top: list[str], missing: int, shape: str, generator: random.Random) -> Drawing:
     bottom = ["?" if column == missing else color for column, color in enumerate(reversed(top))]
     image = Image.new("RGB", (512, 512), "white")
     canvas = ImageDraw.Draw(image)
@@ -45,17 +46,37 @@ def _puzzle(top: list[str], missing: int, shape: str, generator: random.Random) 
                 canvas.regular_polygon((center, 64), SHAPES[shape], fill=COLORS[color])
 
     caption = f"The top row is {', '.join(top)}. The bottom row is {', '.join(bottom)}."
+    answer = top[2 - missing]
+    choices = [*top, generator.choice([color for color in COLORS if color not in top])]
+    question = _question(QUESTION, choices, answer, f"{caption} The bottom row lacks {answer}.", generator)
+    return Drawing({"image": image, "question": "Name the colors.", "answer": caption}, [question | {"image": image}])
 
-    def ask(question: str, answer: str, deduction: str) -> dict:
-        choices = [*top, generator.choice([color for color in COLORS if color not in top])]
-        generator.shuffle(choices)
-        letter = "ABCD"[choices.index(answer)]
-        rationale = f"{caption} {deduction} {answer}."
-        return {"image": image, "question": question, "choices": choices, "answer": letter, "rationale": rationale}
 
+def draw_scenes(count: int, seed: int = 0) -> list[Drawing]:
+    """One shape of any size in a corner, with three questions about it. Easy enough for a connector that is new."""
+    generator = random.Random(seed)
+    return [_scene(generator) for _ in range(count)]
+
+
+def _scene(generator: random.Random) -> Drawing:
+    color, shape, corner = (generator.choice(list(names)) for names in (COLORS, SHAPES, CORNERS))
+    center = [coordinate + generator.randint(-20, 20) for coordinate in CORNERS[corner]]
+    image = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(image).regular_polygon((*center, generator.randint(80, 120)), SHAPES[shape], fill=COLORS[color])
+
+    caption = f"A {color} {shape} at the {corner}."
+    asked = {
+        "What color is it?": (COLORS, color),
+        "What shape is it?": (SHAPES, shape),
+        "Where is it?": (CORNERS, corner),
+    }
     questions = [
-        ask(QUESTION, top[2 - missing], "The bottom row lacks"),
-        ask("What color is the top left shape?", top[0], "The top left shape is"),
-        ask("What color is the top right shape?", top[2], "The top right shape is"),
+        _question(question, list(names), answer, caption, generator) | {"image": image}
+        for question, (names, answer) in asked.items()
     ]
-    return Puzzle({"image": image, "question": "Name the colors.", "answer": caption}, questions)
+    return Drawing({"image": image, "question": "Describe the image.", "answer": caption}, questions)
+
+
+def _question(question: str, choices: list[str], answer: str, rationale: str, generator: random.Random) -> dict:
+    generator.shuffle(choices)
+    return {"question": question, "choices": choices, "answer": "ABCDEF"[choices.index(answer)], "rationale": rationale}

@@ -1,5 +1,5 @@
 """
-The paper's recipe in miniature, on drawn puzzles: assemble three parts, align the connector, then tune in rounds.
+The paper's recipe in miniature, on drawn shapes: assemble three parts, align the connector, then tune in rounds.
 
     python examples/two_stages.py
 """
@@ -8,7 +8,7 @@ import argparse
 import math
 from pathlib import Path
 
-from drawn_puzzles import draw_puzzles
+from drawn_puzzles import draw_scenes
 from peft import LoraConfig
 from transformers import AutoModel, AutoProcessor, set_seed
 
@@ -22,8 +22,8 @@ def main() -> None:
     parser.add_argument("--max-rows-per-image", type=int, default=4, help="1 draws the rows of Stage II independently")
     arguments = parser.parse_args()
     aligned, tuned = str(arguments.output / "stage1"), str(arguments.output / "stage2")
-    puzzles = draw_puzzles(260)
-    test, train = puzzles[:60], puzzles[60:]
+    scenes = draw_scenes(300)
+    test, train = scenes[:100], scenes[100:]
 
     if not Path(aligned, "config.json").exists():
         set_seed(0)
@@ -36,15 +36,15 @@ def main() -> None:
             conv_feature_norm=True,
         )
         args = vilamr.ViLaMRTrainingConfig(
-            aligned, freeze_language_model=True, plain_captions=True, num_train_epochs=4, learning_rate=5e-4
+            aligned, freeze_language_model=True, plain_captions=True, num_train_epochs=6, learning_rate=1e-3
         )
-        captions = [puzzle.caption for puzzle in train]
+        captions = [scene.caption for scene in train]
         trainer = vilamr.ViLaMRTrainer(model, args, train_dataset=captions, processing_class=processor)
         trainer.train()
         trainer.save_model()
 
-    rows = [puzzle.caption | {"pool": "understanding"} for puzzle in train]
-    rows += [question | {"pool": "reasoning"} for puzzle in train for question in puzzle.questions]
+    rows = [scene.caption | {"pool": "understanding"} for scene in train]
+    rows += [question | {"pool": "reasoning"} for scene in train for question in scene.questions]
     args = vilamr.ViLaMRTrainingConfig(
         tuned,
         round_size=216,
@@ -58,14 +58,15 @@ def main() -> None:
     trainer.save_model()
 
     model, processor = AutoModel.from_pretrained(tuned).to(default_device()), AutoProcessor.from_pretrained(tuned)
-    questions = [question for puzzle in test for question in puzzle.questions]
+    questions = [question for scene in test for question in scene.questions]
     replies = vilamr.generate(model, processor, questions, max_new_tokens=64)
     marks = [reply.choice == question["answer"] for reply, question in zip(replies, questions, strict=True)]
     # The interval is over images, since the questions about one image are not independent.
     by_image = [sum(marks[start : start + 3]) / 3 for start in range(0, len(marks), 3)]
     accuracy = sum(by_image) / len(by_image)
     margin = 2 * math.sqrt(sum((score - accuracy) ** 2 for score in by_image) / (len(by_image) - 1) / len(by_image))
-    print(f"Accuracy: {accuracy:.1%} ± {margin:.1%} on {len(marks)} questions about unseen images. Chance is 25%.")
+    chance = sum(1 / len(question["choices"]) for question in questions) / len(questions)
+    print(f"{accuracy:.1%} ± {margin:.1%} on {len(marks)} questions about unseen images. Chance is {chance:.1%}.")
 
 
 if __name__ == "__main__":

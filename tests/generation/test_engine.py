@@ -176,3 +176,12 @@ def test_sampling_is_seeded_and_independent_of_the_batch(assembled):
 
     assert sample(seed=1) == sample(seed=1, batch_size=2) != sample(seed=2)
     assert sample(seed=1, top_k=1) == outcomes(vilamr.generate(*assembled, mixed_examples(), "cod", **LIMITS))
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen3_vl"])
+def test_an_unknown_family_gets_the_plain_path(stock_models, monkeypatch, family):
+    monkeypatch.setattr("transformers_vilamr.generation.unpadded._MODEL_TYPES", set())
+    monkeypatch.setattr(Engine, "run", lambda *_: pytest.fail("The engine was used."))
+    folder = stock_models(family)
+    model = stopping_early(AutoModelForMultimodalLM.from_pretrained(folder))
+    assert_equals_plain_generate(model, AutoProcessor.from_pretrained(folder), "cod", batch_size=4)

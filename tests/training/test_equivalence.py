@@ -8,6 +8,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.training.runs import active_lora, gradients, loss_and_gradients, make_trainer, pooled_rows
+from transformers_vilamr.building.loading import load_pretrained
 from transformers_vilamr.data.messages import media_parts
 from transformers_vilamr.media import load_image
 
@@ -134,3 +135,26 @@ def test_in_bfloat16_the_shortcuts_are_as_close_to_float32_as_the_plain_path(ass
     exact = flat_gradients()
     packed, plain = ((flat_gradients(bf16=True, pack_rows=packs) - exact).norm() for packs in (True, False))
     assert 0 < packed < 2 * plain
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen3_vl"])
+def test_an_unknown_family_gets_its_own_loss_on_the_plain_path(stock_models, tmp_path, monkeypatch, family):
+    monkeypatch.setattr("transformers_vilamr.generation.unpadded._MODEL_TYPES", set())
+    folder = stock_models(family)
+    model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+    trainer = make_trainer(model, processor, tmp_path, peft_config=active_lora())
+    assert trainer.data_collator.cache is None
+    assert_same(loss_and_gradients(trainer, [ALL_ROWS]), stock_loss_and_gradients(trainer, ALL_ROWS))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("smolvlm", {"do_image_splitting": False}), ("qwen2_5_vl", {"size": {"shortest_edge": 64, "longest_edge": 256}})],
+)
+def test_a_stock_models_own_resolution_settings_reach_the_batch(stock_models, tmp_path, family, options):
+    def image_tokens(**settings):
+        model, processor = load_pretrained(stock_models(family), **settings)
+        trainer = make_trainer(model, processor, tmp_path)
+        return (trainer.data_collator([trainer.train_dataset[0]])["input_ids"] == model.config.image_token_id).sum()
+
+    assert 0 < image_tokens(image_processor_options=options) < image_tokens()
