@@ -1,4 +1,4 @@
-# Stage II with LoRA on 4-bit weights, for a 13B model on one 24 GB card. Needs `pip install ".[qlora]"`.
+# Stage II with LoRA on 4-bit weights, meant for a 13B model on one 24 GB card. Needs `pip install ".[qlora]"`.
 #   vilamr train examples/recipes/stage2_qlora.yaml --model_name_or_path outputs/stage1 --dataset_name train.jsonl
 output_dir: outputs/stage2-qlora
 reasoning_ratios: [0.4, 0.6, 0.8]
