@@ -1,9 +1,8 @@
 """`generate` and `describe`."""
 
-import contextlib
 import dataclasses
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +11,10 @@ from transformers import PreTrainedModel, ProcessorMixin, logging
 from ..data.messages import description_request
 from ..data.prompts import Prompts, Strategy
 from ..data.record import Record, row_name, to_record
-from . import sampling
+from .backends import open_backend
 from .endpoint import Endpoint, EndpointError
-from .engine import Engine
-from .local import LocalModel
-from .plain import PlainBackend
 from .strategies import Planner, Reply, Stage, media_identity
-from .turns import Backend, Completion, Turn, TurnQueue
-from .unpadded import can_run_unpadded
+from .turns import Completion, Turn, TurnQueue
 
 Examples = Iterable[Mapping[str, Any]]
 
@@ -39,6 +34,7 @@ def generate(
     batch_size: int | None = None,
     seed: int | None = None,
     on_text: Callable[[Stage, str], None] | None = None,
+    on_reply: Callable[[int, Reply], None] | None = None,
     **generation_options: Any,
 ) -> list[Reply]:
     """
@@ -58,6 +54,7 @@ def generate(
             `concurrency`.
         seed: For sampling. Defaults to a draw from PyTorch's generator, so `set_seed` works too.
         on_text: Called with `"description"` or `"reply"` and each new piece of text. For one example.
+        on_reply: Called with an example's position and its reply as soon as that is complete, in any order.
         generation_options: Fields of `GenerationConfig`. Decoding is greedy unless one of them asks for sampling.
 
     Raises:
@@ -72,10 +69,12 @@ def generate(
     prompts = prompts or Prompts.from_processor(processor)
     replies: dict[int, Reply] = {}
 
-    with _open_backend(model, processor, batch_size, generation_options) as backend, _progress(len(records)) as bar:
+    with open_backend(model, processor, batch_size, generation_options) as backend, _progress(len(records)) as bar:
 
         def collect(index: int, reply: Reply) -> None:
             replies[index] = reply
+            if on_reply:
+                on_reply(index, reply)
             bar.update()
 
         planner = Planner(
@@ -117,7 +116,7 @@ def describe(
     records = list(_to_records(examples))
     prompts = prompts or Prompts.from_processor(processor)
     seeds = random.Random(_seed_or_draw(seed, generation_options))
-    with _open_backend(model, processor, batch_size, generation_options) as backend:
+    with open_backend(model, processor, batch_size, generation_options) as backend:
         groups: dict[object, list[int]] = {}
         for index, record in enumerate(records):
             try:
@@ -174,33 +173,6 @@ def _check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and count < 1:
             raise ValueError(f"`{name}` must be at least 1.")
-
-
-def _open_backend(
-    model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None, batch_size: int | None, options: dict[str, Any]
-) -> contextlib.AbstractContextManager[Backend]:
-    if isinstance(model, Endpoint):
-        from .endpoint_backend import EndpointBackend  # A local model does not pay for importing `openai`.
-
-        return contextlib.closing(EndpointBackend(model, options, batch_size))
-    return _open_local_backend(model, processor, batch_size, options)
-
-
-@contextlib.contextmanager
-def _open_local_backend(
-    model: PreTrainedModel, processor: ProcessorMixin | None, batch_size: int | None, options: dict[str, Any]
-) -> Iterator[Backend]:
-    local = LocalModel(model, processor, options)
-    training_modules = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        if can_run_unpadded(model) and sampling.is_supported(local.config):
-            yield Engine(local, batch_size)
-        else:
-            yield PlainBackend(local, batch_size)
-    finally:
-        for module in training_modules:
-            module.training = True
 
 
 def _seed_or_draw(seed: int | None, options: dict[str, Any]) -> int:

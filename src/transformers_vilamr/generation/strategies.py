@@ -183,8 +183,8 @@ class Planner:
             max_new_tokens=max_new_tokens,
             then=then,
             row_name=row_name(index, record_id),
-            # A seed for each turn, so that a sample does not depend on what shares its batch.
-            seed=xxhash.xxh32_intdigest(f"{self.seed} {index} {stage}".encode()),
+            # A seed for each turn, so that a sample does not depend on what shares its batch, or on the row's place.
+            seed=xxhash.xxh32_intdigest(f"{self.seed} {record_id} {stage}".encode()),
             context=context,
             keep_context=keep_context,
             on_text=(lambda text: on_text(stage, text)) if on_text else None,

@@ -1,0 +1,5 @@
+"""For `accelerate launch -m transformers_vilamr.cli`."""
+
+from . import main
+
+main()

@@ -1,0 +1,5 @@
+"""`vilamr curate`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`vilamr check` and `split`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`vilamr eval`, `score` and `compare`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,1 @@
+"""Making chain-of-thought training data from raw rationales."""
