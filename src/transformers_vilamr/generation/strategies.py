@@ -1,6 +1,7 @@
 """The strategies, as turns that lead to other turns."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from ..data.messages import description_request, has_media, to_messages
 from ..data.prompts import Prompts, Strategy
 from ..data.record import Record, row_name
 from ..data.tokenization import Message
+from .endpoint import EndpointRowError
 from .turns import Backend, Completion, FinishReason, Turn
 
 Stage = Literal["description", "reply"]
@@ -63,6 +65,7 @@ class Planner:
     seed: int
     on_reply: Callable[[int, Reply], None]
     on_text: Callable[[Stage, str], None] | None = None
+    on_error: Callable[[int, EndpointRowError], None] | None = None
 
     def __post_init__(self) -> None:
         strategy = self.prompts.strategy
@@ -92,12 +95,6 @@ class Planner:
             else:
                 yield from self._answer_all(rows, None)
 
-    def description_turn(
-        self, index: int, then: Callable[[Completion], Sequence[Turn]], context: object = None
-    ) -> Turn:
-        messages = description_request(self.records[index], self.prompts)
-        return self._turn(index, "description", messages, self.max_description_tokens, then, context, keep_context=True)
-
     def _answer_all(self, rows: list[int], context: object) -> Sequence[Turn]:
         record = self.records[rows[0]]
         if self._describes and has_media(record) and record["description"] is None:
@@ -105,7 +102,8 @@ class Planner:
             def ask_questions(description: Completion) -> list[Turn]:
                 return [self._answer(index, description.context, description) for index in rows]
 
-            return [self.description_turn(rows[0], ask_questions, context)]
+            messages, limit = description_request(record, self.prompts), self.max_description_tokens
+            return [self._turn(rows, "description", messages, limit, ask_questions, context, keep_context=True)]
         return self._share_media(rows, lambda rows, context: [self._answer(row, context) for row in rows], context)
 
     def _share_media(
@@ -117,11 +115,15 @@ class Planner:
             return then(rows, context)
         description = record["description"] if self._describes and not is_auto else None
         opening = to_messages(record, self.prompts, reason=False, description=description)
-        return [self._turn(rows[0], "reply", opening, 0, lambda read: then(rows, read.context), keep_context=True)]
+        return [self._turn(rows, "reply", opening, 0, lambda read: then(rows, read.context), keep_context=True)]
 
     def _try_directly(self, rows: list[int], context: object) -> list[Turn]:
         """The unsure rows wait for the others, so that one description serves them all."""
         pending, unsure = set(rows), []
+
+        def settle(index: int) -> Sequence[Turn]:
+            pending.remove(index)
+            return self._answer_all(sorted(unsure), context) if unsure and not pending else []
 
         def turn_for(index: int) -> Turn:
             def judge(completion: Completion) -> Sequence[Turn]:
@@ -134,12 +136,15 @@ class Planner:
                 else:
                     self._first_tries[index] = (completion, confidence)
                     unsure.append(index)
-                pending.remove(index)
-                return self._answer_all(sorted(unsure), context) if unsure and not pending else []
+                return settle(index)
+
+            def give_up(error: EndpointRowError) -> Sequence[Turn]:
+                self._give_up([index], error)
+                return settle(index)
 
             messages = to_messages(self.records[index], self.prompts, reason=False)
-            turn = self._turn(index, "reply", messages, self.max_new_tokens, judge, context)
-            return dataclasses.replace(turn, needs_logprobs=True, on_text=None)
+            turn = self._turn([index], "reply", messages, self.max_new_tokens, judge, context)
+            return dataclasses.replace(turn, needs_logprobs=True, on_text=None, on_error=turn.on_error and give_up)
 
         return [turn_for(index) for index in rows]
 
@@ -165,11 +170,11 @@ class Planner:
             return []
 
         messages = to_messages(record, self.prompts, reason=self._reasons, description=description)
-        return self._turn(index, "reply", messages, self.max_new_tokens, deliver, context)
+        return self._turn([index], "reply", messages, self.max_new_tokens, deliver, context)
 
     def _turn(
         self,
-        index: int,
+        rows: list[int],
         stage: Stage,
         messages: list[Message],
         max_new_tokens: int,
@@ -177,18 +182,27 @@ class Planner:
         context: object = None,
         keep_context: bool = False,
     ) -> Turn:
-        record_id, on_text = self.records[index]["id"], self.on_text
+        """The turn that `rows` wait for. The first of them names it."""
+        record_id, on_text = self.records[rows[0]]["id"], self.on_text
         return Turn(
             messages=messages,
             max_new_tokens=max_new_tokens,
             then=then,
-            row_name=row_name(index, record_id),
+            row_name=row_name(rows[0], record_id),
             # A seed for each turn, so that a sample does not depend on what shares its batch, or on the row's place.
             seed=xxhash.xxh32_intdigest(f"{self.seed} {record_id} {stage}".encode()),
             context=context,
             keep_context=keep_context,
             on_text=(lambda text: on_text(stage, text)) if on_text else None,
+            on_error=functools.partial(self._give_up, rows) if self.on_error else None,
         )
+
+    def _give_up(self, rows: list[int], error: EndpointRowError) -> Sequence[Turn]:
+        for index in rows:
+            self._first_tries.pop(index, None)
+            if self.on_error:
+                self.on_error(index, error)
+        return []
 
     def _reply(self, index: int, completion: Completion, described: bool, reasoned: bool) -> Reply:
         record = self.records[index]

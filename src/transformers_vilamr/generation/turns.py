@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, Protocol
 
 from ..data.tokenization import Message
+from .endpoint import EndpointRowError
 
 FinishReason = Literal["stop", "length"]
 
@@ -34,6 +35,8 @@ class Turn:
     keep_context: bool = False
     needs_logprobs: bool = False
     on_text: Callable[[str], None] | None = None
+    # In place of `then`, if an endpoint refuses this turn but may answer others. Without it, the run stops.
+    on_error: Callable[[EndpointRowError], Sequence["Turn"]] | None = None
 
 
 class TurnQueue:
