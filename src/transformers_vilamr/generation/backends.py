@@ -1,28 +1,53 @@
 """Choosing the back end for a model."""
 
 import contextlib
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+import xxhash
 from transformers import PreTrainedModel, ProcessorMixin
 
 from . import sampling
-from .endpoint import Endpoint
+from .endpoint import Endpoint, EndpointRowError
 from .engine import Engine
 from .local import LocalModel
 from .plain import PlainBackend
-from .turns import Backend
+from .turns import Backend, Turn
 from .unpadded import can_run_unpadded
 
 
 def open_backend(
-    model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None, batch_size: int | None, options: dict[str, Any]
+    model: PreTrainedModel | Endpoint,
+    processor: ProcessorMixin | None,
+    batch_size: int | None,
+    options: dict[str, Any],
+    on_row_error: Callable[[Turn, EndpointRowError], None] | None = None,
 ) -> contextlib.AbstractContextManager[Backend]:
+    """With `on_row_error`, a turn that an endpoint refuses goes there, and the others go on."""
     if isinstance(model, Endpoint):
         from .endpoint_backend import EndpointBackend  # A local model does not pay for importing `openai`.
 
-        return contextlib.closing(EndpointBackend(model, options, batch_size))
+        return contextlib.closing(EndpointBackend(model, options, batch_size, on_row_error))
     return _open_local_backend(model, processor, batch_size, options)
+
+
+def model_fingerprint(model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None) -> str:
+    """
+    Equal for two models only if one's replies can stand in for the other's.
+
+    An endpoint's model goes by its name, since a server may come back at another address. A local one goes by its
+    weights, since its folder may have been written anew.
+    """
+    if isinstance(model, Endpoint):
+        return xxhash.xxh3_128_hexdigest(json.dumps([model.model, dict(model.extra_body)], sort_keys=True).encode())
+    settings = processor and [processor.to_json_string(), processor.chat_template]
+    digest = xxhash.xxh3_128(json.dumps(settings).encode())
+    for name, tensor in model.state_dict().items():
+        digest.update(name.encode())
+        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
 
 
 @contextlib.contextmanager

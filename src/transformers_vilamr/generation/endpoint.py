@@ -31,6 +31,10 @@ class EndpointFatalError(EndpointError):
     """Other rows would fail too: a wrong key, no credit, a server that is down."""
 
 
+class EndpointInternalError(EndpointFatalError):
+    """HTTP 500, which a broken server gives, but also a sound one that trips over one prompt."""
+
+
 class EndpointRowError(EndpointError):
     """Other rows may succeed: a content filter, a prompt that is too long, an empty reply."""
 

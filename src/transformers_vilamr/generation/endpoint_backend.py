@@ -8,7 +8,7 @@ from typing import Any
 from .. import media
 from ..data.messages import media_parts
 from ..data.tokenization import Message
-from .endpoint import Endpoint, EndpointRowError
+from .endpoint import Endpoint, EndpointInternalError, EndpointRowError
 from .endpoint_client import EndpointClient
 from .turns import Completion, Turn, TurnQueue
 
@@ -75,6 +75,15 @@ class EndpointBackend:
 
     def _call(self, turn: Turn, outcomes: Outcomes) -> None:
         try:
-            outcomes.put((turn, self._client.complete(turn)))
+            outcomes.put((turn, self._complete(turn)))
         except Exception as error:
             outcomes.put((turn, error))
+
+    def _complete(self, turn: Turn) -> Completion:
+        try:
+            return self._client.complete(turn)
+        except EndpointInternalError as error:
+            # Otherwise one such row would stop every restart.
+            if self._on_row_error and self._client.answers_a_plain_prompt():
+                raise EndpointRowError(str(error)) from None
+            raise

@@ -13,7 +13,7 @@ from transformers import logging
 
 from ..data.messages import media_parts
 from .endpoint import Endpoint, EndpointError, EndpointFatalError, EndpointRowError, read_api_key
-from .endpoint_requests import Request, sampling_fields, to_request, without_media
+from .endpoint_requests import Request, plain_request, sampling_fields, to_request, without_media
 from .endpoint_responses import Response, is_out_of_credit, to_completion, to_response
 from .turns import Completion, Turn
 
@@ -50,6 +50,13 @@ class EndpointClient:
             return self._complete(turn)
         except EndpointError as error:
             raise type(error)(f"{turn.row_name}: {error}") from None
+
+    def answers_a_plain_prompt(self) -> bool:
+        try:
+            self._send(plain_request(self._endpoint))
+        except EndpointError:
+            return False
+        return True
 
     def _complete(self, turn: Turn) -> Completion:
         try:

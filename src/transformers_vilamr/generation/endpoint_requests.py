@@ -44,7 +44,14 @@ def to_request(turn: Turn, endpoint: Endpoint, sampling: Request) -> Request:
         request["seed"] = turn.seed % 2**31  # Some servers read a signed 32-bit number.
     if turn.needs_logprobs:
         request["logprobs"] = True
-    return {name: value for name, value in {**request, **endpoint.extra_body}.items() if value is not None}
+    return _with_extra_body(request, endpoint)
+
+
+def plain_request(endpoint: Endpoint) -> Request:
+    """A cheap request that any working server answers."""
+    messages = [{"role": "user", "content": "Hello."}]
+    request = {"model": endpoint.model, "messages": messages, endpoint.token_cap_field: _PROBE_TOKENS}
+    return _with_extra_body(request, endpoint)
 
 
 def without_media(request: Request, kind: str, endpoint: Endpoint) -> Request:
@@ -57,6 +64,10 @@ def without_media(request: Request, kind: str, endpoint: Endpoint) -> Request:
 
     messages = [message | {"content": strip(message["content"])} for message in request["messages"]]
     return request | {"messages": messages, endpoint.token_cap_field: _PROBE_TOKENS}
+
+
+def _with_extra_body(request: Request, endpoint: Endpoint) -> Request:
+    return {name: value for name, value in {**request, **endpoint.extra_body}.items() if value is not None}
 
 
 def _to_message(message: Message) -> Message:

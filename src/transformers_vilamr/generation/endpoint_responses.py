@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 from transformers import logging
 
-from .endpoint import EndpointError, EndpointFatalError, EndpointRowError
+from .endpoint import EndpointError, EndpointFatalError, EndpointInternalError, EndpointRowError
 from .turns import Completion, FinishReason, Turn
 
 logger = logging.get_logger(__name__)
@@ -137,7 +137,8 @@ def _to_error(status: int, body: Any, key: str | None) -> EndpointError:
         return EndpointRowError(f"the endpoint refused the request {details}")
     if 300 <= status < 400:
         return EndpointFatalError(f"the endpoint redirects (HTTP {status}), which is not followed. Give the final URL.")
-    return EndpointFatalError(f"the endpoint reported an error {details}")
+    kind = EndpointInternalError if status == 500 else EndpointFatalError
+    return kind(f"the endpoint reported an error {details}")
 
 
 def _error_fields(body: Any) -> dict[str, Any]:
