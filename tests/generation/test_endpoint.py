@@ -160,17 +160,46 @@ def test_turns_are_made_on_demand_and_row_errors_can_be_collected(server, endpoi
 
     def turn(index):
         made.append(index)
-        return Turn(tiny.chat(str(index)), 8, functools.partial(record, done), f"Row {index}", seed=0)
+        then, on_error = functools.partial(record, done), functools.partial(record, failed, index)
+        return Turn(tiny.chat(str(index)), 8, then, f"Row {index}", seed=0, on_error=on_error)
 
-    backend = EndpointBackend(endpoint(concurrency=4), {}, on_row_error=functools.partial(record, failed))
+    backend = EndpointBackend(endpoint(concurrency=4), {})
     backend.run(TurnQueue(map(turn, range(40))))
-    assert (len(done), [turn.row_name for turn, _ in failed]) == (39, ["Row 7"])
+    assert (len(done), [index for index, _ in failed]) == (39, [7])
     assert threads == {threading.current_thread()} and max(backlogs) == 4
 
     server.respond = lambda request: failure(402)
     with pytest.raises(EndpointFatalError):
         backend.run(TurnQueue([turn(0)]))
     backend.close()
+
+
+def generate_past_errors(endpoint, examples, strategy):
+    errors = {}
+    replies = vilamr.generate(endpoint, None, examples, strategy, on_error=errors.__setitem__)
+    return [reply.id for reply in replies], sorted(errors)
+
+
+def test_a_refused_description_fails_all_its_rows_and_no_other(server, endpoint):
+    sizes = [(8, 8), (9, 9), (8, 8)]
+    examples = [row | {"images": [tiny.image(size=size)]} for row, size in zip(questions(3), sizes, strict=True)]
+    server.respond = lambda request: failure(400) if mock.images(request)[0].width == 8 else echo(request)
+    assert generate_past_errors(endpoint(), examples, "cod") == (["q1"], [0, 2])
+
+
+def test_under_auto_the_siblings_of_a_refused_row_finish(server, endpoint):
+    unsure = completion("Red", logprobs=[("Red", -3.0)])
+    server.respond = lambda request: failure(400) if last_text(request) == "Q2" else unsure
+    examples = [row | {"images": [tiny.image()]} for row in questions(3)]
+    assert generate_past_errors(endpoint(concurrency=1), examples, "auto") == (["q0", "q1"], [2])
+
+
+def test_an_internal_error_is_the_rows_own_only_if_the_server_answers_another_prompt(server, endpoint):
+    server.respond = failing_at("Q1", failure(500))
+    assert generate_past_errors(endpoint(), questions(3), "direct") == (["q0", "q2"], [1])
+    server.respond = lambda request: failure(500)
+    with pytest.raises(EndpointFatalError, match="HTTP 500"):
+        generate_past_errors(endpoint(), questions(3), "direct")
 
 
 FAILURES = {

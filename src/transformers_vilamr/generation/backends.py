@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,26 +10,21 @@ import xxhash
 from transformers import PreTrainedModel, ProcessorMixin
 
 from . import sampling
-from .endpoint import Endpoint, EndpointRowError
+from .endpoint import Endpoint
 from .engine import Engine
 from .local import LocalModel
 from .plain import PlainBackend
-from .turns import Backend, Turn
+from .turns import Backend
 from .unpadded import can_run_unpadded
 
 
 def open_backend(
-    model: PreTrainedModel | Endpoint,
-    processor: ProcessorMixin | None,
-    batch_size: int | None,
-    options: dict[str, Any],
-    on_row_error: Callable[[Turn, EndpointRowError], None] | None = None,
+    model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None, batch_size: int | None, options: dict[str, Any]
 ) -> contextlib.AbstractContextManager[Backend]:
-    """With `on_row_error`, a turn that an endpoint refuses goes there, and the others go on."""
     if isinstance(model, Endpoint):
         from .endpoint_backend import EndpointBackend  # A local model does not pay for importing `openai`.
 
-        return contextlib.closing(EndpointBackend(model, options, batch_size, on_row_error))
+        return contextlib.closing(EndpointBackend(model, options, batch_size))
     return _open_local_backend(model, processor, batch_size, options)
 
 

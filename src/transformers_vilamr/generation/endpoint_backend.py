@@ -1,7 +1,6 @@
 """The back end for endpoints: a bounded number of calls at a time."""
 
 import threading
-from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
@@ -19,20 +18,13 @@ class EndpointBackend:
     """
     After a failure it starts no more calls, completes those under way, which are paid for, and then raises.
 
-    With `on_row_error`, a failure of one row's own goes there instead, that turn has no follow-ups, and the run goes
-    on. Like every callback, it runs on the thread that called `run`.
+    A failure of one row's own goes to the turn's `on_error` instead, if it has one, and the run goes on. Like every
+    callback, that runs on the thread that called `run`.
     """
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        options: dict[str, Any],
-        batch_size: int | None = None,
-        on_row_error: Callable[[Turn, EndpointRowError], None] | None = None,
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, options: dict[str, Any], batch_size: int | None = None) -> None:
         self._client = EndpointClient(endpoint, options)
         self._concurrency = batch_size or endpoint.concurrency
-        self._on_row_error = on_row_error
 
     def close(self) -> None:
         self._client.close()
@@ -65,8 +57,8 @@ class EndpointBackend:
                 if turn.on_text:
                     turn.on_text(outcome.text)
                 queue.complete(turn, outcome)
-            elif isinstance(outcome, EndpointRowError) and self._on_row_error:
-                self._on_row_error(turn, outcome)
+            elif isinstance(outcome, EndpointRowError) and turn.on_error:
+                queue.put_back(turn.on_error(outcome))
             else:
                 failures.append(outcome)
         if failures:
@@ -84,6 +76,6 @@ class EndpointBackend:
             return self._client.complete(turn)
         except EndpointInternalError as error:
             # Otherwise one such row would stop every restart.
-            if self._on_row_error and self._client.answers_a_plain_prompt():
+            if turn.on_error and self._client.answers_a_plain_prompt():
                 raise EndpointRowError(str(error)) from None
             raise
