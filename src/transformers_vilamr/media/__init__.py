@@ -1,0 +1,26 @@
+"""Decoding media: the one way in, for the processor and the data alike."""
+
+from .audio import MAX_AUDIO_SECONDS, load_audio, read_audio
+from .content import content_key, inspect_image, media_kind, to_bytes
+from .files import MAX_DOWNLOAD_BYTES, MAX_FILE_BYTES, MediaSource, fetch, is_url, name_of
+from .images import MAX_EDGE, MAX_PIXELS, check_image, load_image
+
+__all__ = [
+    "MAX_AUDIO_SECONDS",
+    "MAX_DOWNLOAD_BYTES",
+    "MAX_EDGE",
+    "MAX_FILE_BYTES",
+    "MAX_PIXELS",
+    "MediaSource",
+    "check_image",
+    "content_key",
+    "fetch",
+    "inspect_image",
+    "is_url",
+    "load_audio",
+    "load_image",
+    "media_kind",
+    "name_of",
+    "read_audio",
+    "to_bytes",
+]

@@ -1,0 +1,88 @@
+"""Audio, as mono samples."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import soundfile
+import soxr
+from PIL import Image
+
+from .files import MediaSource, name_of, open_file
+
+MAX_AUDIO_SECONDS = 2 * 3600
+# Above this rate the limit on length shrinks in proportion, so that it bounds the memory too.
+_USUAL_RATE = 48_000
+_BLOCK_FRAMES = 2**16
+# libsndfile would also play a MATLAB file, and takes the mark that opens UTF-16 text for MPEG layer I.
+_FORMATS = ("WAV", "WAVEX", "RF64", "W64", "FLAC", "MP3", "OGG", "AIFF", "CAF", "AU", "NIST")
+_UTF_16_MARK = b"\xff\xfe"
+
+
+def load_audio(source: MediaSource, sampling_rate: int) -> np.ndarray:
+    """Decode a clip to mono float32 samples at `sampling_rate`."""
+    samples, source_rate = read_audio(source)
+    return soxr.resample(samples, source_rate, sampling_rate)
+
+
+def read_audio(source: MediaSource) -> tuple[np.ndarray, int]:
+    """Mono float32 samples, and their rate."""
+    if isinstance(source, Image.Image | np.ndarray) or (isinstance(source, dict) and "array" in source):
+        samples, sampling_rate = _from_array(source)
+    else:
+        with open_sound(source) as sound:
+            _check_length(source, sound.frames, sound.samplerate)
+            samples, sampling_rate = _mix_down(sound), sound.samplerate
+    if not samples.size:
+        raise ValueError(f"{name_of(source)} holds no sound.")
+    if not np.isfinite(samples).all():
+        raise ValueError(f"{name_of(source)} holds audio samples that are not numbers.")
+    return samples, sampling_rate
+
+
+@contextlib.contextmanager
+def open_sound(source: MediaSource) -> Iterator[soundfile.SoundFile]:
+    not_audio = f"{name_of(source)} cannot be read as audio, such as WAV, FLAC, MP3 or Ogg"
+    with open_file(source) as file:
+        if file.read(2) == _UTF_16_MARK:
+            raise ValueError(f"{not_audio}.")
+        file.seek(0)
+        try:
+            with soundfile.SoundFile(file) as sound:
+                if sound.format not in _FORMATS:
+                    raise ValueError(f"{not_audio}.")
+                yield sound
+        except soundfile.LibsndfileError as error:
+            raise ValueError(f"{not_audio}: {error.error_string}") from error
+
+
+def _mix_down(sound: soundfile.SoundFile) -> np.ndarray:
+    """A block at a time, so that the memory does not grow with the channels. An MP3's stated length is an estimate."""
+    samples, count = np.empty(sound.frames, dtype=np.float32), 0
+    while len(block := sound.read(min(_BLOCK_FRAMES, len(samples) - count), dtype="float32", always_2d=True)):
+        samples[count : count + len(block)] = block.mean(axis=1)
+        count += len(block)
+    return samples[:count]
+
+
+def _from_array(source: Any) -> tuple[np.ndarray, int]:
+    sampling_rate = source.get("sampling_rate") if isinstance(source, dict) else None
+    if not isinstance(sampling_rate, int | float | np.integer) or not 1 <= sampling_rate < 2**31:
+        raise ValueError('Decoded audio needs its rate: give {"array": samples, "sampling_rate": rate}.')
+    samples = np.asarray(source["array"])
+    if samples.dtype in (np.int16, np.int32):  # As `scipy.io.wavfile` reads them.
+        samples = samples / np.float32(-np.iinfo(samples.dtype).min)
+    if samples.dtype.kind != "f" or samples.ndim not in (1, 2):
+        raise ValueError("Decoded audio must be one or more channels of floats, or of 16- or 32-bit integers.")
+    _check_length(source, max(samples.shape), sampling_rate)
+    # Libraries disagree on whether channels come first, but there are always fewer channels than samples.
+    if samples.ndim == 2 and samples.size:
+        samples = samples.mean(axis=int(np.argmin(samples.shape)))
+    return samples.astype(np.float32, copy=False), round(sampling_rate)
+
+
+def _check_length(source: MediaSource, frames: int, sampling_rate: float) -> None:
+    limit = MAX_AUDIO_SECONDS * min(1, _USUAL_RATE / sampling_rate)
+    if frames > limit * sampling_rate:
+        raise ValueError(f"{name_of(source)} is over the limit of {limit / 60:.0f} minutes of audio. Split it.")

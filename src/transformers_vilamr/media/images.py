@@ -1,0 +1,135 @@
+"""Images, as a viewer shows them."""
+
+import contextlib
+import io
+import struct
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from .files import MediaSource, name_of, open_file
+
+# The largest phone photos have 200 million.
+MAX_PIXELS = 250_000_000
+MAX_EDGE = 100_000
+
+# Of Pillow's other formats, some have no signature, so that any file may pass for one, and EPS runs Ghostscript.
+_FORMATS = ["JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "ICO"]
+with contextlib.suppress(ImportError):  # An extra, because its wheels are under the GPL.
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    _FORMATS.append("HEIF")
+
+_HEIC_SIGNATURES = (b"ftypheic", b"ftypheix", b"ftypmif1")
+_END_OF_JPEG = b"\xff\xd9"
+_PNG_ROTATION_TAGS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+_DECODER_ERRORS = (OSError, SyntaxError, TypeError, ValueError, EOFError, RuntimeError, struct.error)
+_TOO_LARGE = f"is over the limit of {MAX_PIXELS // 10**6} megapixels, or of {MAX_EDGE:,} pixels a side. Scale it down."
+
+_pillow_limit_lock = threading.Lock()
+# Pillow warns at its limit and refuses at twice that. In between, we refuse.
+warnings.filterwarnings("ignore", f".*exceeds limit of {MAX_PIXELS} pixels", Image.DecompressionBombWarning)
+
+
+def load_image(source: MediaSource) -> Image.Image:
+    """Decode an image as a viewer shows it: upright, 8-bit RGB, on white where it is transparent, and not animated."""
+    if isinstance(source, Image.Image | np.ndarray):
+        with _naming_errors(source):
+            image = Image.fromarray(source) if isinstance(source, np.ndarray) else source
+            _check_pixels(image)
+            return _as_shown(image.copy() if image.info else image)
+    with open_file(source) as file, _naming_errors(source):
+        return _as_shown(_open(file))
+
+
+def check_image(source: MediaSource) -> tuple[int, int]:
+    """The upright (height, width) of an image that `load_image` can read. Whole JPEGs and PNGs are not decoded."""
+    if isinstance(source, Image.Image | np.ndarray):
+        return load_image(source).size[::-1]
+    return read_checked(source, scans_jpeg=False)[1]
+
+
+def read_checked(source: MediaSource, scans_jpeg: bool) -> tuple[bytes, tuple[int, int]]:
+    """A file's content and upright (height, width). JPEG has no checksum: only a scan finds damage in its middle."""
+    with open_file(source) as file, _naming_errors(source):
+        image = _open(file)
+        file.seek(0)
+        content, (width, height) = file.read(), image.size
+        if image.format == "PNG" and not any(tag in content for tag in _PNG_ROTATION_TAGS):
+            image.verify()
+        elif image.format in ("JPEG", "MPO"):
+            if scans_jpeg or not content.endswith(_END_OF_JPEG):
+                image.draft(None, (1, 1))
+                image.load()
+            if image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+                width, height = height, width
+        else:
+            width, height = _as_shown(image).size
+    return content, (height, width)
+
+
+@contextlib.contextmanager
+def _naming_errors(source: MediaSource) -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError:
+        raise ValueError(f"{name_of(source)} {_TOO_LARGE}") from None
+    except UnidentifiedImageError:
+        raise ValueError(f"{name_of(source)} is not an image, such as a JPEG, PNG, WebP, GIF or TIFF.") from None
+    except _DECODER_ERRORS as error:
+        raise ValueError(f"{name_of(source)} cannot be read as an image: {str(error).strip().rstrip('.')}.") from error
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    """Reads the header. Pillow's own limit refuses the largest phone photos, so it gives way to ours meanwhile."""
+    if "HEIF" not in _FORMATS and file.read(12)[4:] in _HEIC_SIGNATURES:
+        raise ValueError("HEIC needs `pip install pillow-heif`")
+    with _pillow_limit_lock:
+        usual_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+        try:
+            image = Image.open(file, formats=_FORMATS)
+            _check_pixels(image)
+            if image.format == "TIFF":  # It checks the limit again as it loads.
+                image.load()
+            return image
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual_limit
+
+
+def _check_pixels(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_EDGE:
+        raise Image.DecompressionBombError
+    if not min(image.size):
+        raise ValueError("it has no pixels")
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    """Works in place where it can, since a copy of a large photo takes most of a gigabyte."""
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image)
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        # Only its profile says how the inks look. RGB is left as it is stored, as it was when the towers were trained.
+        with contextlib.suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    image.info = {}
+    return image
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    levels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    brightest = levels.max()
+    white = max(65535, brightest) if image.mode.startswith("I;16") or brightest > 255 else 255
+    if image.mode == "F" and brightest <= 1:
+        white = 1
+    return Image.fromarray((levels.clip(0) * (255 / white)).round().astype(np.uint8))
