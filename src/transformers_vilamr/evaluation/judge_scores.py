@@ -1,0 +1,121 @@
+"""The audio judge's marks as the table of the Chain-of-Description paper."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from statistics import NormalDist, fmean, variance
+
+# AIR-Bench weighs the tasks of this group equally, and pools the rows of the others.
+_MEAN_OF_TASKS = "Mixed"
+_Z_95 = NormalDist().inv_cdf(0.975)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JudgedRow:
+    """Each pair of marks is (with the reference shown first, with the reply shown first). A failed row has none."""
+
+    id: str
+    group: str
+    task: str
+    reference_marks: tuple[int, ...] = ()
+    reply_marks: tuple[int, ...] = ()
+    failure: str | None = None
+    description_tokens: int = 0
+    audio_seconds: float | None = None  # Measured only if the model described the clip.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JudgeScore:
+    """
+    Mean marks from 1 to 10, and reply / reference in percent. They are None until every part has a judged row.
+
+    Attributes:
+        failed: Rows without a verdict in both orders. They count in `total`, and in no mark.
+        interval: Of `ratio`, at 95%.
+        ratio_by_order: With the reference shown first, and with the reply shown first.
+    """
+
+    name: str
+    total: int
+    failed: int
+    reference: float | None = None
+    reply: float | None = None
+    ratio: float | None = None
+    interval: tuple[float, float] | None = None
+    ratio_by_order: tuple[float, float] | None = None
+    description_tokens_per_second: float | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Judgement:
+    """`overall` weighs the groups equally, as AIR-Bench's leaderboard does."""
+
+    judge: str
+    overall: JudgeScore
+    groups: list[JudgeScore]
+    rows: list[JudgedRow]
+
+
+# Rows that are pooled, and the weight of their mean.
+_Part = tuple[list[JudgedRow], float]
+
+
+def summarize(judge: str, rows: Sequence[JudgedRow]) -> Judgement:
+    groups: dict[str, dict[str, list[JudgedRow]]] = collections.defaultdict(dict)
+    for row in rows:
+        groups[row.group].setdefault(row.task if row.group == _MEAN_OF_TASKS else "", []).append(row)
+    parts = {name: [(pooled, 1 / len(group)) for pooled in group.values()] for name, group in groups.items()}
+    all_parts = [(pooled, weight / len(parts)) for group in parts.values() for pooled, weight in group]
+    scores = [_score(name, group) for name, group in parts.items()]
+    return Judgement(judge=judge, overall=_score("Average", all_parts), groups=scores, rows=list(rows))
+
+
+def _score(name: str, parts: list[_Part]) -> JudgeScore:
+    rows = [row for pooled, _ in parts for row in pooled]
+    counts = JudgeScore(
+        name=name,
+        total=len(rows),
+        failed=sum(row.failure is not None for row in rows),
+        description_tokens_per_second=_tokens_per_second(rows),
+    )
+    parts = [([row for row in pooled if row.failure is None], weight) for pooled, weight in parts]
+    if not all(pooled for pooled, _ in parts):
+        return counts
+
+    def mean(mark: Callable[[JudgedRow], float]) -> float:
+        return sum(weight * fmean(map(mark, pooled)) for pooled, weight in parts)
+
+    def ratio_in(order: int) -> float:
+        return 100 * mean(lambda row: row.reply_marks[order]) / mean(lambda row: row.reference_marks[order])
+
+    reference, reply = mean(lambda row: fmean(row.reference_marks)), mean(lambda row: fmean(row.reply_marks))
+    return dataclasses.replace(
+        counts,
+        reference=reference,
+        reply=reply,
+        ratio=100 * reply / reference,
+        interval=_interval(parts, reference, reply / reference),
+        ratio_by_order=(ratio_in(0), ratio_in(1)),
+    )
+
+
+def _interval(parts: list[_Part], reference: float, ratio: float) -> tuple[float, float] | None:
+    """The delta method for a ratio of weighted means."""
+    if any(len(pooled) < 2 for pooled, _ in parts):
+        return None
+    spread = sum(
+        weight**2
+        * variance(fmean(row.reply_marks) - ratio * fmean(row.reference_marks) for row in pooled)
+        / len(pooled)
+        for pooled, weight in parts
+    )
+    margin = _Z_95 * math.sqrt(spread) / reference
+    return 100 * max(ratio - margin, 0), 100 * (ratio + margin)
+
+
+def _tokens_per_second(rows: list[JudgedRow]) -> float | None:
+    described = [row for row in rows if row.description_tokens]
+    if not described or any(row.audio_seconds is None for row in described):
+        return None
+    return sum(row.description_tokens for row in described) / sum(row.audio_seconds or 0 for row in described)
