@@ -1,0 +1,91 @@
+"""The one way in for tables: the raw rows of a file, a folder or a data set on the Hub."""
+
+import codecs
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .json_files import read_json
+from .sheets import read_delimited
+from .table import NumberedRow, Table, UnreadableRow, check_gzip, is_gzipped, plain_name
+
+# A sheet's header is the first row with one of these. `source` or `description` could as well open a title.
+HEADER_COLUMNS = frozenset(
+    {"id", "question", "answer", "image", "images", "audio", "audios", "choices", "options", "rationale", "pool"}
+    | {"messages", "conversations", "prompt", "completion", "question_id", "prediction"}
+)
+_JSON = (".json", ".jsonl", ".ndjson")
+_DELIMITED = (".csv", ".tsv", ".tab", ".txt")
+_WORKBOOKS = (".xlsx", ".xlsm")
+_PARQUET = (".parquet", ".pq")
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+def read_rows(
+    source: str | os.PathLike[str], *, config: str | None = None, split: str | None = None
+) -> Iterator[dict[str, Any]]:
+    """
+    The rows as they are, with media undecoded and a sheet's cells as text.
+
+    Args:
+        source: A JSON, JSON Lines, CSV, TSV, xlsx or Parquet file, a data set's folder, or a Hub id.
+        config: Of a data set on the Hub or in a folder. A file ignores it.
+        split: The same. It also names one of a workbook's sheets.
+    """
+    for number, row in open_table(source, config=config, split=split).rows:
+        if not isinstance(row, dict):
+            reason = row.reason if isinstance(row, UnreadableRow) else "it must be an object with named fields."
+            raise ValueError(f"Row {number} of '{source}': {reason}")
+        yield row
+
+
+def open_table(
+    source: str | os.PathLike[str],
+    *,
+    config: str | None = None,
+    split: str | None = None,
+    encoding: str | None = None,
+    columns: Collection[str] = (),
+) -> Table:
+    """`columns` are further names by which to know the header."""
+    path, known = Path(source).expanduser(), HEADER_COLUMNS | set(map(plain_name, columns))
+    suffix = (Path(path.stem) if is_gzipped(path) else path).suffix.lower()
+    is_table_name = suffix in (*_JSON, *_DELIMITED, *_WORKBOOKS, *_PARQUET)
+    is_hub_id = isinstance(source, str) and _HUB_ID.fullmatch(source) and not is_table_name and not path.exists()
+    # The imports wait, since `datasets` and openpyxl are slow to load.
+    if path.is_dir() or is_hub_id:
+        from .arrow import iterate_rows, open_dataset
+
+        return Table(enumerate(iterate_rows(open_dataset(path.as_posix(), config, split)), 1))
+    if not path.is_file():
+        raise FileNotFoundError(f"'{source}' does not exist, or is not a file.")
+    if suffix in (*_JSON, *_DELIMITED):
+        if is_gzipped(path):
+            check_gzip(path)
+        rows = (read_json if suffix in _JSON else read_delimited)(path, known, _checked(encoding))
+        return Table(_as_text(path, rows), is_sheet=suffix in _DELIMITED)
+    if suffix in _WORKBOOKS and not is_gzipped(path):
+        from .workbooks import read_workbook
+
+        return read_workbook(path, known, split)
+    if suffix in _PARQUET and not is_gzipped(path):
+        from .arrow import read_parquet
+
+        return Table(enumerate(read_parquet(path), 1))
+    raise ValueError(f"'{source}' is not a kind of table that is read. Save it as .jsonl, .csv, .xlsx or .parquet.")
+
+
+def _checked(encoding: str | None) -> str | None:
+    try:
+        return encoding and {"utf-8": "utf-8-sig"}.get(codecs.lookup(encoding).name, encoding)
+    except LookupError:
+        raise ValueError(f"'{encoding}' is not an encoding. Give one such as utf-8, cp1252 or gbk.") from None
+
+
+def _as_text(path: Path, rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
+    try:
+        yield from rows
+    except UnicodeError:
+        raise ValueError(f"'{path}' is not Unicode text. Save it as UTF-8, or give its `encoding`.") from None

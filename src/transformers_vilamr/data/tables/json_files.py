@@ -1,0 +1,100 @@
+"""JSON and JSON Lines. The content tells which, since people name both `.json`."""
+
+import io
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..limits import MAX_NESTING
+from .table import NumberedRow, UnreadableRow, open_unpacked, plain_name
+
+_TOO_DEEP = f"nested too deeply. The limit is {MAX_NESTING} levels."
+_SPACE = re.compile(r"\s*")
+
+
+def read_json(path: Path, known: Collection[str], encoding: str | None) -> Iterator[NumberedRow]:
+    """Rows are numbered by their line in JSON Lines, and otherwise by their place in the list."""
+    with open_unpacked(path) as file:
+        encoding = encoding or json.detect_encoding(file.read(4))
+        file.seek(0)
+        text = io.TextIOWrapper(file, encoding)
+        first_lines = list(itertools.islice((line for line in text if not line.isspace()), 2))
+        is_lines = len(first_lines) == 2 and any(map(_is_whole_row, first_lines)) and first_lines[0].strip()[0] != "["
+        del first_lines  # One may be the whole file.
+        text.seek(0)
+        if is_lines:
+            yield from ((number, _read_line(line, number)) for number, line in enumerate(text, 1) if not line.isspace())
+        else:
+            rows = _rows_of(_read_document(path, text.read()), known)
+            yield from enumerate(map(_within_nesting, rows), 1)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):  # `json` would keep the last one.
+        repeated = next(key for key, _ in pairs if values.pop(key, values) is values)
+        raise ValueError(f"the key '{repeated:.60}' appears twice in one object")
+    return values
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+def _is_whole_row(line: str) -> bool:
+    return line.strip().startswith("{") and line.strip().endswith("}")
+
+
+def _read_line(line: str, number: int) -> Any:
+    try:
+        row = _DECODER.decode(line)
+    except ValueError as error:
+        return UnreadableRow(f"it is not valid JSON at line {number}: {getattr(error, 'msg', error)}.")
+    except RecursionError:
+        return UnreadableRow(f"it is {_TOO_DEEP}")
+    return _within_nesting(row) if line.count("{") + line.count("[") > MAX_NESTING else row
+
+
+def _read_document(path: Path, text: str) -> list[Any]:
+    """Usually one value. Several follow each other where JSON Lines has been indented."""
+    values, end = [], 0
+    try:
+        while (end := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+            value, end = _DECODER.raw_decode(text, end)
+            values.append(value)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"'{path}' is not valid JSON at line {error.lineno}: {error.msg}. It must hold a list of rows, or one "
+            "row a line."
+        ) from None
+    except ValueError as error:
+        raise ValueError(f"'{path}' is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise ValueError(f"'{path}' is {_TOO_DEEP}") from None
+    return values
+
+
+def _rows_of(values: list[Any], known: Collection[str]) -> list[Any]:
+    if len(values) != 1 or not isinstance(document := values[0], dict):
+        return [row for value in values for row in (value if isinstance(value, list) else [value])]
+    if all(isinstance(row, dict) for row in document.values()):
+        return [row | {"id": key} for key, row in document.items()]
+    lists = [rows for rows in document.values() if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
+    is_a_row = any(plain_name(key) in known for key in document)
+    return lists[0] if len(lists) == 1 and not is_a_row else [document]  # As in {"version": 2, "data": [...]}.
+
+
+def _within_nesting(row: Any) -> Any:
+    level = [row] if isinstance(row, dict | list) else []
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, (dict, list))
+        ]
+        if not level:
+            return row
+    return UnreadableRow(f"it is {_TOO_DEEP}")

@@ -1,0 +1,94 @@
+"""Grids of text under a header: CSV and TSV, and what they share with a workbook's sheets."""
+
+import collections
+import csv
+import io
+import itertools
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import TextIO
+
+import chardet
+
+from .table import NumberedRow, UnreadableRow, open_unpacked, plain_name
+
+Cells = list[str]
+
+ROWS_SEARCHED_FOR_HEADER = 100
+# What Excel writes, in each region.
+_ENCODINGS = [
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp874", "cp932", "cp949", "gb18030", "big5"),
+    *(f"cp{page}" for page in range(1250, 1259)),
+]
+_DELIMITERS = "\t;,|"
+_LONGEST_CELL = 2**31 - 1  # Benchmarks keep whole images in cells.
+
+
+def read_delimited(path: Path, known: Collection[str], encoding: str | None) -> Iterator[NumberedRow]:
+    csv.field_size_limit(_LONGEST_CELL)
+    with open_unpacked(path) as file:
+        encoding = encoding or _encoding_of(file.read())
+        file.seek(0)
+        text = io.TextIOWrapper(file, encoding)
+        # No header holds a line break, so each line is tried alone: a wrong delimiter would misplace the quotes.
+        lines = [line[:10_000] for line in itertools.islice(text, ROWS_SEARCHED_FOR_HEADER)]
+        delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(lines, delimiter, known))
+        text.seek(0)
+        yield from under_header(f"'{path}'", _grid(path, text, delimiter), known)
+
+
+def _encoding_of(content: bytes) -> str:
+    return chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+
+
+def _fit(lines: list[str], delimiter: str, known: Collection[str]) -> tuple[bool, int, bool]:
+    rows = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in lines if line.strip()]
+    header = find_header(rows, known)
+    return header is not None, len(rows[header or 0]) if rows else 0, delimiter == ","
+
+
+def _grid(path: Path, text: TextIO, delimiter: str) -> Iterator[Cells]:
+    # Strict, or a quote that is never closed would swallow the rows after it.
+    reader, count = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True), 0
+    try:
+        for cells in reader:
+            count += 1
+            yield cells
+    except csv.Error:
+        raise ValueError(
+            f"Row {count + 1} of '{path}' has a cell that opens with a quote and does not end with one. Put the "
+            'whole cell in quotes, and write each quote inside it as "".'
+        ) from None
+
+
+def find_header(rows: list[Cells], known: Collection[str]) -> int | None:
+    """The first row that names a known column. Those above it are titles."""
+    return next((index for index, cells in enumerate(rows) if any(plain_name(c[:100]) in known for c in cells)), None)
+
+
+def under_header(name: str, grid: Iterator[Cells | UnreadableRow], known: Collection[str]) -> Iterator[NumberedRow]:
+    """Rows as dicts, numbered as a spreadsheet shows them. Blank ones are left out."""
+    top = list(itertools.islice(grid, ROWS_SEARCHED_FOR_HEADER))
+    top_cells = [cells if isinstance(cells, list) else [] for cells in top]
+    start = find_header(top_cells, known)
+    if start is None:
+        start = next((index for index, cells in enumerate(top_cells) if "".join(cells).strip()), None)
+    if start is None:
+        return
+    header = [cell.strip() for cell in top_cells[start]]
+    while not header[-1]:
+        header.pop()
+    [(column, count)] = collections.Counter(filter(None, header)).most_common(1)
+    if count > 1:
+        raise ValueError(f"The header of {name}, in row {start + 1}, has `{column:.60}` {count} times. Rename one.")
+
+    for number, cells in enumerate(itertools.chain(top[start + 1 :], grid), start + 2):
+        if isinstance(cells, UnreadableRow):
+            yield number, cells
+        elif stray := "".join(cells[len(header) :]).strip():
+            reason = f"'{stray:.60}' is past the last column. Name its column, or quote a cell that holds a separator."
+            yield number, UnreadableRow(reason)
+        elif any(values := [cell.strip() for cell in cells[: len(header)]]) and values != header:
+            row = dict(itertools.zip_longest(header, values, fillvalue=""))
+            row.pop("", None)  # pandas writes its index under no name.
+            yield number, row

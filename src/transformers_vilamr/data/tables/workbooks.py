@@ -1,0 +1,116 @@
+"""Excel workbooks."""
+
+import contextlib
+import dataclasses
+import itertools
+import warnings
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import openpyxl
+from openpyxl.utils import get_column_letter, range_boundaries
+from openpyxl.xml.constants import MAX_ROW, SHEET_MAIN_NS
+
+from .cell_formats import as_typed
+from .sheets import ROWS_SEARCHED_FOR_HEADER, Cells, find_header, under_header
+from .table import NumberedRow, Table, UnreadableRow, check_inflation
+
+_TAG = f"{{{SHEET_MAIN_NS}}}"
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, SyntaxError, LookupError, TypeError, RuntimeError, OSError)
+
+
+def read_workbook(path: Path, known: Collection[str], sheet_name: str | None) -> Table:
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        parts = archive.infolist()
+    # `zipfile` stops at the size that a part declares.
+    check_inflation(path, path.stat().st_size, sum(part.file_size for part in parts))
+    has_pictures = any(part.filename.startswith("xl/media/") for part in parts)
+    return Table(_rows(path, known, sheet_name), is_sheet=True, has_pictures=has_pictures)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (*_DAMAGE, ValueError) as error:
+        raise ValueError(
+            f"'{path}' cannot be read as a workbook: {error!s:.200}. Save it again as .xlsx, without a password."
+        ) from None
+
+
+def _rows(path: Path, known: Collection[str], sheet_name: str | None) -> Iterator[NumberedRow]:
+    with path.open("rb") as file:
+        with _reading(path), warnings.catch_warnings(action="ignore"):  # About styles and extensions that it skips.
+            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+        sheets = {sheet.title: sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"}
+        if sheet_name not in sheets:
+            with_table = [name for name, sheet in sheets.items() if _has_header(path, sheet, known)] or list(sheets)
+            if len(with_table) != 1:
+                raise ValueError(f"'{path}' has several sheets. Choose one with `split`: {', '.join(with_table)}.")
+            [sheet_name] = with_table
+        yield from under_header(f"'{path}'", _grid(path, sheets[sheet_name], _survey(path, sheets[sheet_name])), known)
+
+
+@dataclasses.dataclass
+class _Survey:
+    """What openpyxl's streaming reader shows as empty cells, by row."""
+
+    merges: dict[int, list[tuple[int, int]]] = dataclasses.field(default_factory=dict)  # First column and last row.
+    uncomputed: dict[int, str] = dataclasses.field(default_factory=dict)  # A formula's cell.
+
+
+def _survey(path: Path, sheet: Any) -> _Survey:
+    survey = _Survey()
+    with _reading(path), sheet._get_source() as source:
+        for _, element in ElementTree.iterparse(source):
+            if element.tag == f"{_TAG}mergeCell":
+                column, row, _, last_row = range_boundaries(element.attrib["ref"])
+                survey.merges.setdefault(row, []).append((column, last_row))
+            elif element.tag == f"{_TAG}c" and element.find(f"{_TAG}f") is not None:
+                if not element.findtext(f"{_TAG}v") and element.get("t") != "str":
+                    survey.uncomputed[range_boundaries(element.attrib["r"])[1]] = element.attrib["r"]
+            elif element.tag == f"{_TAG}row":
+                element.clear()
+    return survey
+
+
+def _has_header(path: Path, sheet: Any, known: Collection[str]) -> bool:
+    top = itertools.islice(_grid(path, sheet, _Survey()), ROWS_SEARCHED_FOR_HEADER)
+    return find_header([cells for cells in top if isinstance(cells, list)], known) is not None
+
+
+def _grid(path: Path, sheet: Any, survey: _Survey) -> Iterator[Cells | UnreadableRow]:
+    """A cell that is merged downwards, as one image for several questions, counts for each of its rows."""
+    sheet.reset_dimensions()  # Some programs declare them wrongly.
+    merged: dict[int, tuple[int, str]] = {}  # By column, the last row and the text.
+    with _reading(path):
+        for number, row in enumerate(sheet.iter_rows(), 1):
+            if number > MAX_ROW:
+                raise ValueError(f"it has more than the {MAX_ROW:,} rows that a sheet can hold")
+            try:
+                texts = {cell.column: _text(cell) for cell in row if cell.value is not None}
+            except ValueError as error:
+                yield UnreadableRow(str(error))
+                continue
+            merged |= {column: (last, texts.get(column, "")) for column, last in survey.merges.get(number, ())}
+            if texts:
+                texts |= {column: text for column, (last, text) in merged.items() if number <= last}
+            if number in survey.uncomputed:
+                yield UnreadableRow(
+                    f"cell {survey.uncomputed[number]} has a formula with no result. Open the workbook and save it."
+                )
+            else:
+                yield [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)]
+
+
+def _text(cell: Any) -> str:
+    try:
+        if cell.data_type == "e":
+            raise ValueError(f"shows the error {cell.value}. Correct it.")
+        return as_typed(cell.value, cell.number_format)
+    except ValueError as error:
+        raise ValueError(f"cell {get_column_letter(cell.column)}{cell.row} {error}") from None
