@@ -1,0 +1,118 @@
+"""Filling in the page. The figures and charts are plain HTML, and only the list of examples needs a script."""
+
+import base64
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import jinja2
+
+from ..results import Comparison, ScoredRun
+from .charts import breakdown_charts, confusion_matrix, difference_charts
+from .thumbnails import make_thumbnails
+
+_PAGE_SIZE = 20
+
+
+def write_report(
+    path: str | os.PathLike[str], result: ScoredRun | Comparison, *, thumbnail_seconds: float | None = None
+) -> None:
+    """
+    Write `result` to `path` as one HTML file.
+
+    Args:
+        thumbnail_seconds: How long to spend on thumbnails. By default 2% of the runs' time, from 0.2 to 1 second.
+    """
+    comparison = result if isinstance(result, Comparison) else Comparison(runs=[result], differences=[])
+    runs, templates = comparison.runs, _templates()
+    thumbnails = make_thumbnails(runs, _PAGE_SIZE, thumbnail_seconds)
+    script = templates.get_template("examples.js.jinja").render()
+    page = templates.get_template("page.html.jinja").render(
+        runs=runs,
+        differences=[(difference, difference_charts(difference)) for difference in comparison.differences],
+        breakdowns=breakdown_charts(runs),
+        matrices=[(run, confusion_matrix(run.scores.classes)) for run in runs if run.scores.classes],
+        settings=_settings_table(runs),
+        thumbnails=thumbnails,
+        examples=_columns(runs) | {"pageSize": _PAGE_SIZE, "media": thumbnails.by_row, "images": thumbnails.images},
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    # A reply may hold half a surrogate pair, which UTF-8 cannot.
+    Path(path).write_bytes(page.encode(errors="backslashreplace"))
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    templates.filters["number"] = lambda value, spec=",": "\N{EN DASH}" if value is None else format(value, spec)
+    return templates
+
+
+def _columns(runs: Sequence[ScoredRun]) -> dict[str, Any]:
+    """The examples as a list for each field, which is smaller and quicker to read than an object for each row."""
+    rows = runs[0].rows
+    tag_names = dict.fromkeys(name for row in rows for name in row.tags)
+    return {
+        "id": [row.id for row in rows],
+        "context": [row.context for row in rows],
+        "question": [row.question for row in rows],
+        "choices": [row.choices for row in rows],
+        "gold": [row.gold for row in rows],
+        "tags": [{"name": name, "values": [row.tags.get(name) for row in rows]} for name in tag_names],
+        "runs": [
+            {
+                "name": run.name,
+                "verdict": _verdicts(run),
+                "answer": [row.answer for row in run.rows],
+                "score": [row.score for row in run.rows],
+                "text": [row.prediction.text for row in run.rows],
+                "description": [row.prediction.description for row in run.rows],
+                "strategy": [row.prediction.strategy for row in run.rows],
+                "tokens": [row.prediction.new_tokens for row in run.rows],
+                "finishReason": [row.prediction.finish_reason for row in run.rows],
+                "error": [row.prediction.error for row in run.rows],
+            }
+            for run in runs
+        ],
+    }
+
+
+def _verdicts(run: ScoredRun) -> list[dict[str, Any]] | None:
+    if run.judgement is None:
+        return None
+    verdicts: dict[str, dict[str, Any]] = {
+        row.id: {"failure": row.failure}
+        if row.failure
+        else {"reply": fmean(row.reply_marks), "reference": fmean(row.reference_marks)}
+        for row in run.judgement.rows
+    }
+    return [verdicts[row.id] for row in run.rows]
+
+
+def _settings_table(runs: Sequence[ScoredRun]) -> dict[str, list[str]]:
+    """Each setting's value in each run, or just one value if they agree."""
+    flat = [dict(_flatten(run.settings)) for run in runs]
+    table = {name: [settings.get(name, "") for settings in flat] for names in flat for name in names}
+    return {name: values if len(set(values)) > 1 else values[:1] for name, values in table.items()}
+
+
+def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}.")
+        elif value is not None:
+            yield f"{prefix}{name}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
