@@ -1,0 +1,41 @@
+"""The question files that the ViLaMR authors publish beside their model's replies."""
+
+import collections
+from pathlib import Path
+
+import datasets
+
+from ..loading import load_examples
+from ..tables import read_rows
+from .cells import as_list, letter_at
+from .mmbench import circular_tags
+from .releases import Location, read_row
+from .rows import Fields, Row, Table
+
+
+def is_authors_file(path: Path) -> bool:
+    if not path.is_file() or not {".json", ".jsonl"} & {suffix.lower() for suffix in path.suffixes}:
+        return False
+    first = next(read_rows(path), None)
+    return isinstance(first, dict) and {"question_id", "choice", "img_dir"} <= first.keys()
+
+
+def load_authors_questions(path: Path, media_root: Location | None) -> datasets.Dataset:
+    """We-Math's rows share ids. The first with an id keeps it, and the later ones add "#2", "#3" and so on."""
+    uses: collections.Counter[str] = collections.Counter()
+
+    def read(row: Row) -> Fields:
+        question_id, choices = str(row["question_id"]), as_list(row["choice"])
+        uses[question_id] += 1
+        return {
+            "id": question_id if uses[question_id] == 1 else f"{question_id}#{uses[question_id]}",
+            "images": [row.medium(row["img_dir"])],
+            "context": row.get("context"),
+            "question": row["question"],
+            "choices": choices,
+            "answer": None if row.get("answer") is None else letter_at(row["answer"], choices),
+            "tags": circular_tags(row) if "index" in row and "l2-category" in row else {"region": row.get("region")},
+        }
+
+    table = Table(path, Path(media_root or path.parent).expanduser().absolute())
+    return load_examples(read_row(read, row) for row in table.rows())

@@ -1,0 +1,223 @@
+"""The benchmarks, by name."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any, Literal
+
+import datasets
+
+from ..loading import load_examples
+from . import mmbench, mmmu, readers, vcr
+from .authors import is_authors_file, load_authors_questions
+from .releases import Location, Release, describe_excluded, find_release, load_release
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Benchmark(Release):
+    """
+    Args:
+        size: How many records the whole of it has.
+        metric: How its rows without choices are scored.
+    """
+
+    size: int
+    metric: Literal["exact", "mmmu", "judge"] = "exact"
+
+
+_MMMU_PRO = Benchmark(
+    name="mmmu_pro",
+    title="MMMU-Pro (10 options)",
+    size=1730,
+    licence="Apache-2.0",
+    read=mmmu.read_mmmu,
+    home="huggingface.co/datasets/MMMU/MMMU_Pro",
+    hub_id="MMMU/MMMU_Pro",
+    configs=("standard (10 options)",),
+    splits=("test",),
+)
+_MMBENCH_DEV = Benchmark(
+    name="mmbench_dev",
+    title="MMBench dev",
+    size=4329,
+    licence="Apache-2.0",
+    read=mmbench.read_mmbench,
+    home="github.com/open-compass/MMBench",
+    hub_id="lmms-lab-encoder/MMBench",
+    configs=("en",),
+    splits=("dev",),
+    files=("MMBench_DEV_EN.tsv", "MMBench_DEV_EN_legacy.tsv"),
+)
+_ALL = (
+    Benchmark(
+        name="mmmu",
+        title="MMMU validation",
+        size=900,
+        metric="mmmu",
+        licence="Apache-2.0",
+        read=mmmu.read_mmmu_validation,
+        home="huggingface.co/datasets/MMMU/MMMU",
+        hub_id="MMMU/MMMU",
+        configs=tuple(sorted(mmmu.DISCIPLINES)),
+        splits=("validation",),
+    ),
+    _MMMU_PRO,
+    dataclasses.replace(
+        _MMMU_PRO, name="mmmu_pro_val", title="MMMU-Pro (validation rows)", size=577, read=mmmu.read_mmmu_validation
+    ),
+    Benchmark(
+        name="mmstar",
+        title="MMStar",
+        size=1500,
+        licence="none stated",
+        read=readers.read_mmstar,
+        home="huggingface.co/datasets/Lin-Chen/MMStar",
+        hub_id="Lin-Chen/MMStar",
+        splits=("val",),
+        files=("mmstar.parquet", "MMStar.tsv"),
+    ),
+    Benchmark(
+        name="realworldqa",
+        title="RealWorldQA",
+        size=765,
+        licence="CC BY-ND 4.0 (not confirmed)",
+        read=readers.read_realworldqa,
+        home="huggingface.co/datasets/xai-org/RealworldQA",
+        hub_id="xai-org/RealworldQA",
+        splits=("test",),
+    ),
+    Benchmark(
+        name="pca_bench",
+        title="PCA-Bench (open track)",
+        size=317,
+        licence="none stated",
+        read=readers.read_pca_bench,
+        home="github.com/pkunlp-icler/PCA-EVAL",
+        hub_id="PCA-Bench/PCA-Bench-V1",
+        configs=readers.PCA_DOMAINS,
+        splits=("test_open",),
+        files=("pca-eval/data/v1.0/*/meta_data.json",),
+    ),
+    _MMBENCH_DEV,
+    dataclasses.replace(
+        _MMBENCH_DEV,
+        name="mmbench_test",
+        title="MMBench test",
+        size=6666,
+        splits=("test",),
+        files=("MMBench_TEST_EN.tsv", "MMBench_TEST_EN_legacy.tsv"),
+    ),
+    Benchmark(
+        name="vcr",
+        title="VCR validation",
+        size=2 * 26534,
+        licence="research use only (not confirmed)",
+        read=vcr.read_vcr,
+        home="visualcommonsense.com",
+        files=("vcr1annots/val.jsonl",),
+        media_folder="vcr1images",
+    ),
+    Benchmark(
+        name="gd_vcr",
+        title="GD-VCR",
+        size=886,
+        licence="MIT",
+        read=vcr.read_gd_vcr,
+        home="github.com/WadeYin9712/GD-VCR",
+        files=("val.jsonl",),
+    ),
+    Benchmark(
+        name="geoqa",
+        title="GeoQA test",
+        size=754,
+        licence="none stated",
+        read=readers.read_geoqa,
+        home="github.com/pipilurj/G-LLaVA",
+        files=("playground/data/test_questions.jsonl",),
+        media_folder="images",
+    ),
+    Benchmark(
+        name="scienceqa",
+        title="ScienceQA-IMG test",
+        size=2017,
+        licence="CC BY-NC-SA 4.0",
+        read=readers.read_scienceqa,
+        home="github.com/lupantech/ScienceQA",
+        hub_id="derek-thomas/ScienceQA",
+        configs=("ScienceQA-IMG",),
+        splits=("test",),
+        files=("data/scienceqa/problems.json",),
+        media_folder="images",
+    ),
+    Benchmark(
+        name="air_bench",
+        title="AIR-Bench Chat",
+        size=2200,
+        metric="judge",
+        licence="Apache-2.0; its source corpora keep their own terms",
+        read=readers.read_air_bench,
+        home="huggingface.co/datasets/qyang1021/AIR-Bench-Dataset",
+        hub_id="qyang1021/AIR-Bench-Dataset",
+        configs=("Chat",),
+        splits=("speech", "sound", "music", "mixed"),
+        files=("Chat/Chat_meta.json",),
+        hub_media="Chat/*",
+    ),
+    Benchmark(
+        name="puzzlevqa",
+        title="PuzzleVQA",
+        size=2000,
+        licence="MIT",
+        read=readers.read_puzzlevqa,
+        home="github.com/declare-lab/LLM-PuzzleTest",
+        hub_id="declare-lab/PuzzleVQA",
+        splits=("train",),
+        files=("PuzzleVQA/data/*.json",),
+    ),
+)
+BENCHMARKS = {benchmark.name: benchmark for benchmark in _ALL}
+
+
+def find_benchmark(data: object) -> Benchmark | None:
+    """The benchmark that `data` names, if any. A folder of the same name is written "./name"."""
+    return find_release(data, BENCHMARKS) if isinstance(data, str) else None
+
+
+def load_benchmark(
+    name: str, source: Location | None = None, *, media_root: Location | None = None
+) -> datasets.Dataset:
+    """
+    Read a benchmark into records.
+
+    Args:
+        name: A key of `BENCHMARKS`.
+        source: A file or folder with a local copy, or a Hub id in place of the usual one.
+        media_root: Where its relative paths start. Defaults to the folder of its file.
+    """
+    if (benchmark := find_benchmark(name)) is None:
+        raise ValueError(f"'{name}' is not a benchmark. Choose one of: {', '.join(BENCHMARKS)}.")
+    dataset, excluded = load_release(benchmark, source, media_root)
+    if len(dataset) != benchmark.size:
+        logger.warning(
+            f"{benchmark.title} has {benchmark.size:,} rows, but this copy gives {len(dataset):,}"
+            f"{f' ({describe_excluded(excluded)})' if excluded else ''}. Scores are for these rows only."
+        )
+    return dataset
+
+
+def load_questions(
+    data: Any, source: Location | None = None, media_root: Location | None = None, **options: Any
+) -> datasets.Dataset:
+    """Records from a benchmark's name, the ViLaMR authors' question file, or whatever `load_examples` reads."""
+    benchmark = find_benchmark(data)
+    if source is not None and benchmark is None:
+        raise ValueError(f"A source needs a benchmark's name, and '{data}' is none of: {', '.join(BENCHMARKS)}.")
+    if benchmark is None and not (isinstance(data, str | Path) and is_authors_file(Path(data))):
+        return load_examples(data, media_root, **options)
+    if given := [name for name, value in options.items() if value]:
+        raise ValueError(f"'{data}' has a reader of its own, which takes no `{given[0]}`. Leave that out.")
+    if benchmark is None:
+        return load_authors_questions(Path(data), media_root)
+    return load_benchmark(benchmark.name, source, media_root=media_root)

@@ -1,0 +1,88 @@
+"""The forms in which data sets hold options, answers and images."""
+
+import ast
+import base64
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ..record import LETTERS
+from .rows import Row
+
+# Opens a line with "A. ", "A:", "A) " or "(A) ".
+_LINE_LABEL = r"^[ \t]*\(?{}[.:)]"
+
+
+def as_list(value: Any) -> list[Any]:
+    """A list, or the list that a string spells out in Python's or JSON's way."""
+    if isinstance(value, str):
+        try:
+            value = ast.literal_eval(value.strip())
+        except (ValueError, SyntaxError, MemoryError, RecursionError):
+            raise ValueError(f"{value!r:.60} is not a list.") from None
+    if not isinstance(value, list):
+        raise ValueError(f"{value!r:.60} is not a list.")
+    return value
+
+
+def letter_at(index: Any, choices: Sequence[Any]) -> str:
+    if not str(index).strip().isdecimal() or int(index) >= len(choices):
+        raise ValueError(f"its answer is {index!r:.60}, but must be an index from 0 to {len(choices) - 1}.")
+    return LETTERS[int(index)]
+
+
+def letter_of(answer: Any, choices: Sequence[str]) -> str:
+    """For data sets that give the right option's text, which may itself look like a letter or an index."""
+    if str(answer) not in choices:
+        raise ValueError(f"its answer {answer!r:.60} is not among its options.")
+    return LETTERS[choices.index(str(answer))]
+
+
+def text_of(cell: Any) -> str | None:
+    """None for what pandas leaves of a missing value. "None" and "NA" are real options."""
+    return None if cell is None or str(cell).strip() in ("", "nan") else str(cell)
+
+
+def without_padding(options: Sequence[Any], answer: str | None) -> list[str]:
+    """Drop missing options from the end. Others keep their letters, and "nan" can be the right one."""
+    count = len(options)
+    while count and text_of(options[count - 1]) is None and LETTERS[count - 1] != answer:
+        count -= 1
+    return ["" if option is None else str(option) for option in options[:count]]
+
+
+def split_options(text: str, label: str = _LINE_LABEL, letters: str = LETTERS) -> tuple[str, list[str]]:
+    """The stem and the options that end a text. `label` is a pattern with `{}` for the letter."""
+
+    def pattern(letter: str) -> re.Pattern[str]:
+        return re.compile(label.format(letter), re.MULTILINE)
+
+    # From the end, since a stem may have lettered points of its own.
+    for first in reversed(list(pattern("A").finditer(text))):
+        labels = [first]
+        for letter in letters[1:]:
+            if not (following := pattern(letter).search(text, labels[-1].end())):
+                break
+            labels.append(following)
+        if len(labels) > 1:
+            ends = [match.start() for match in labels[1:]] + [len(text)]
+            options = [text[match.end() : end].strip() for match, end in zip(labels, ends, strict=True)]
+            return text[: first.start()].strip(), options
+    return text.strip(), []
+
+
+def bare_question(stem: str) -> str:
+    """Without the data set's own instruction before "Question:", and the label "Choices:" after it."""
+    return re.sub(r"\A(?:.*\n)?Question:|\s*Choices:\Z", "", stem).strip()
+
+
+def embedded_image(row: Row, value: Any) -> Any:
+    """A TSV file's base64 image, or else the Hub's cell or a path."""
+    if not isinstance(value, str) or not value or "." in value:
+        return row.medium(value)
+    try:
+        return base64.b64decode("".join(value.split()), validate=True)
+    except ValueError:
+        raise ValueError(
+            "its image is not valid base64. A spreadsheet cuts long cells: use the original file."
+        ) from None

@@ -1,0 +1,75 @@
+"""MMBench: its rows, its circular groups and its submission file."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import datasets
+import openpyxl
+from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+
+from .cells import embedded_image, text_of, without_padding
+from .rows import Fields, Row
+
+_OPTIONS = "ABCD"
+# Pass k of a question has its index plus k times this. Some questions rotate only three of their four options, so the
+# file's own passes are grouped, never made again.
+_PASS_STEP = 1_000_000
+# An image cell no longer than this holds the index of the row that has the image.
+_LONGEST_REFERENCE = 64
+
+
+def read_mmbench(row: Row) -> Fields:
+    answer = text_of(row.get("answer"))
+    return {
+        "id": int(row["index"]),
+        "images": [_image(row)],
+        "context": text_of(row.get("hint")),
+        "question": row["question"],
+        "choices": without_padding([row["a"], row["b"], row.get("c"), row.get("d")], answer),
+        "answer": answer,
+        "tags": circular_tags(row),
+    }
+
+
+def circular_tags(row: Row) -> dict[str, str | None]:
+    return {
+        "question_group": str(int(row["index"]) % _PASS_STEP),
+        "category": text_of(row.get("l2-category")),
+        "subcategory": text_of(row.get("category")),
+    }
+
+
+def _image(row: Row) -> Any:
+    if "image" not in row:  # A submission file, which serves for scoring.
+        return row.medium(f"images/{int(row['index']) % _PASS_STEP}.jpg")
+    image = row["image"]
+    if isinstance(image, str | int) and len(str(image)) <= _LONGEST_REFERENCE and str(image).strip().isdecimal():
+        image = row.table.look_up(row.table.path, "index", image)["image"]
+    return embedded_image(row, image)
+
+
+def write_submission(
+    dataset: datasets.Dataset, choices_by_id: Mapping[str, str | None], path: str | os.PathLike[str]
+) -> None:
+    """Write the xlsx file that MMBench's site takes. A reply that could not be read has an empty prediction."""
+    records = dataset.select_columns(["id", "question", "choices", "answer"]).to_list()
+    if missing := [record["id"] for record in records if record["id"] not in choices_by_id]:
+        raise ValueError(f"A submission needs every row, but {len(missing)} have no reply, such as id '{missing[0]}'.")
+    workbook = openpyxl.Workbook()
+    sheet = workbook.active
+    sheet.append(["index", "question", *_OPTIONS, "prediction", "answer", "split"])
+    for record in records:
+        options = record["choices"] + [None] * (len(_OPTIONS) - len(record["choices"]))
+        split = "dev" if record["answer"] else "test"
+        texts = [record["question"], *options, choices_by_id[record["id"]], record["answer"], split]
+        sheet.append([int(record["id"]), *_text_cells(sheet, texts)])
+    workbook.save(path)
+
+
+def _text_cells(sheet: Any, texts: Iterable[str | None]) -> Iterable[Any]:
+    for text in texts:
+        cell = openpyxl.cell.Cell(sheet, value=text and ILLEGAL_CHARACTERS_RE.sub(" ", text))
+        if text:
+            cell.data_type = "s"  # Or "=1+1" would be a formula, and "#N/A" an error.
+        yield cell

@@ -1,0 +1,166 @@
+"""A published data set: finding its files, on the Hub or in a local copy, and reading them into records."""
+
+import collections
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import datasets
+import huggingface_hub
+from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
+
+from ..loading import load_examples
+from .rows import Excluded, Fields, Reader, Row, Table
+
+Location = str | os.PathLike[str]
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Release:
+    """
+    Args:
+        name: What users type, and each record's `source`.
+        title: Its name in print.
+        licence: As far as its publishers state one.
+        read: Turns a raw row into a record's fields.
+        home: Where its publishers offer it.
+        hub_id: Where it is loaded from by default, if it is on the Hub.
+        configs: The Hub's configs that make it up, in a repository that has configs.
+        splits: The Hub's splits that make it up.
+        files: Its publishers' own files, as glob patterns from the top of their repository. The first match wins.
+        hub_media: A pattern for the media that the Hub holds as plain files.
+        media_folder: The subfolder that its paths start in, if the media root has one of that name.
+    """
+
+    name: str
+    title: str
+    licence: str
+    read: Reader
+    home: str
+    hub_id: str | None = None
+    configs: tuple[str, ...] = ()
+    splits: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    hub_media: str | None = None
+    media_folder: str = ""
+
+
+AnyRelease = TypeVar("AnyRelease", bound=Release)
+Outcome = TypeVar("Outcome")
+
+
+def find_release(name: str, releases: Mapping[str, AnyRelease]) -> AnyRelease | None:
+    """By its name, in any case and with any punctuation, so that "MMMU-Pro" finds `mmmu_pro`."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"[-_ ]", "", text.lower())
+
+    return next((release for release in releases.values() if plain(release.name) == plain(name)), None)
+
+
+def load_release(
+    release: Release,
+    source: Location | None,
+    media_root: Location | None,
+    finish: Callable[[Fields], Fields] = lambda fields: fields,
+) -> tuple[datasets.Dataset, collections.Counter[str]]:
+    """The records, and how many rows were left out for each reason."""
+    tables = _find_tables(release, source, media_root)
+    excluded: collections.Counter[str] = collections.Counter()
+
+    def records() -> Iterator[Fields]:
+        position = 0
+        for table in tables:
+            for row in table.rows():
+                outcome = read_row(release.read, row)
+                if isinstance(outcome, Excluded):
+                    excluded[outcome.reason] += 1
+                else:
+                    for fields in outcome if isinstance(outcome, list) else [outcome]:
+                        yield finish({"id": position, "source": release.name} | fields)
+                position += 1
+        if excluded and excluded.total() == position:
+            raise ValueError(f"'{tables[0].source}' has no row of {release.title}: {describe_excluded(excluded)}.")
+
+    return load_examples(records()), excluded
+
+
+def read_row(read: Callable[[Row], Outcome], row: Row) -> Outcome:
+    """A reader's result, or an error that names the file and the row."""
+    try:
+        return read(row)
+    except ValueError as error:
+        problem = str(error)
+    except (TypeError, AttributeError, LookupError) as error:
+        problem = f"its values are not laid out as the publishers' are ({error})."
+    raise ValueError(f"'{row.table.source}', row {row.position + 1}: {problem}")
+
+
+def describe_excluded(excluded: Mapping[str, int]) -> str:
+    return "left out " + ", ".join(f"{count:,} {reason}" for reason, count in excluded.items())
+
+
+def tails(path: str) -> list[str]:
+    """A path as seen from each of its folders, since a local copy may be any of them."""
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _find_tables(release: Release, source: Location | None, media_root: Location | None) -> list[Table]:
+    if (source := source or release.hub_id) is None:
+        raise ValueError(
+            f"{release.title} is not on the Hub. Download it from {release.home}, and give its folder as the source."
+        )
+    if media_root is not None and not Path(media_root).expanduser().is_dir():
+        raise FileNotFoundError(f"The media root '{media_root}' does not exist, or is not a folder.")
+
+    def table(where: str | Path, folder: Path, config: str | None = None, split: str | None = None) -> Table:
+        root = Path(media_root or folder).expanduser().absolute()
+        inner = root / release.media_folder
+        return Table(where, inner if inner.is_dir() else root, config, split)
+
+    path = Path(source).expanduser()
+    if path.is_file():
+        return [table(path, path.parent)]
+    if (path / datasets.config.DATASET_STATE_JSON_FILENAME).is_file():
+        return [table(path, path)]
+    if (path / datasets.config.DATASETDICT_JSON_FILENAME).is_file():
+        return [table(path, path, split=split) for split in release.splits or [None]]
+
+    folder = path if path.is_dir() else _download(release, os.fspath(source))
+    for patterns in _layouts(release):
+        if files := [file for pattern in patterns for file in sorted(folder.glob(pattern))]:
+            return [table(file, file.parent) for file in files]
+    if path.is_dir() or not release.splits:
+        expected = [*release.files, *(f"{split}-*.parquet" for split in release.splits)]
+        raise FileNotFoundError(f"'{source}' has no file of {release.title}, such as {' or '.join(expected)}.")
+    # A repository may name its files freely, and say in its card which split each is.
+    configs = release.configs or [None]
+    return [table(os.fspath(source), folder, config, split) for config in configs for split in release.splits]
+
+
+def _layouts(release: Release) -> list[list[str]]:
+    """The ways in which a copy may be laid out, each as patterns for the files that are read together."""
+    shards = [f"{split}[-.]*parquet" for split in release.splits]
+    on_the_hub = [[f"{config}/{shard}" for config in release.configs for shard in shards]]
+    on_the_hub += [[f"data/{shard}" for shard in shards], shards]
+    return on_the_hub + [[tail] for pattern in release.files for tail in tails(pattern)]
+
+
+def _download(release: Release, hub_id: str) -> Path:
+    """Only the files that are read: `datasets` would fetch every split, and MMMU's test split alone is gigabytes."""
+    if not _HUB_ID.fullmatch(hub_id) or Path(hub_id).parent.is_dir():
+        raise FileNotFoundError(f"'{hub_id}' does not exist. Give a file, a folder or a Hub id for {release.title}.")
+    patterns = [pattern for layout in _layouts(release) for pattern in layout]
+    patterns += [release.hub_media] if release.hub_media else []
+    try:
+        return Path(huggingface_hub.snapshot_download(hub_id, repo_type="dataset", allow_patterns=patterns))
+    except (RepositoryNotFoundError, LocalEntryNotFoundError) as error:
+        raise FileNotFoundError(
+            f"'{hub_id}' is not a local path, and could not be fetched from the Hub. Check the name, the connection "
+            f"and your login, or download {release.title} from {release.home} and give its folder as the source."
+        ) from error

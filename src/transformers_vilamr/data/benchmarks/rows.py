@@ -1,0 +1,75 @@
+"""What a reader is given, and what it gives back."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..tables import read_rows
+
+Fields = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Excluded:
+    """A row that the data set's own rule leaves out. `reason` completes "12 rows ...", as in "without an image"."""
+
+    reason: str
+
+
+@dataclasses.dataclass
+class Table:
+    """One file of a data set, or one split of it, and the folder where its relative paths start."""
+
+    source: str | Path
+    media_root: Path
+    config: str | None = None
+    split: str | None = None
+    _lookups: dict[Path, dict[str, "Row"]] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def path(self) -> Path:
+        return Path(self.source).absolute()
+
+    def rows(self) -> Iterator["Row"]:
+        for position, cells in enumerate(read_rows(self.source, config=self.config, split=self.split)):
+            yield Row(cells, self, position)
+
+    def look_up(self, path: Path, column: str | None, key: object) -> "Row":
+        """The row of the file at `path` that has `key` in `column`. Without a column, `key` is a position."""
+        if path not in self._lookups:
+            if not path.is_file():
+                raise ValueError(f"it needs '{path}', which is missing.")
+            rows = Table(path, self.media_root).rows()
+            self._lookups[path] = {str(row[column] if column else row.position).strip(): row for row in rows}
+        if (row := self._lookups[path].get(str(key).strip())) is None:
+            raise ValueError(f"it needs the row with {column or 'position'} {key}, which '{path}' lacks.")
+        return row
+
+
+class Row(dict[str, Any]):
+    """A raw row, with its column names in lower case, since copies of a data set differ in that."""
+
+    def __init__(self, cells: Mapping[str, Any], table: Table, position: int) -> None:
+        if not isinstance(cells, Mapping):
+            raise ValueError(f"'{table.source}' must hold rows with named fields, but has {cells!r:.40}.")
+        super().__init__((str(column).strip().lower(), value) for column, value in cells.items())
+        self.table = table
+        self.position = position
+
+    def __missing__(self, column: str) -> Any:
+        raise ValueError(f"it has no `{column}`. Its columns are {', '.join(self)}. Is this another data set?")
+
+    def medium(self, value: Any) -> Any:
+        """An embedded image or clip as it is, and a path made absolute."""
+        if isinstance(value, dict) and value.get("bytes") is None:
+            value = value.get("path")
+        if not value:
+            raise ValueError("its image or clip is missing.")
+        # Plain strings, since `Path` objects would dominate the time to read a large file.
+        return os.path.join(self.table.media_root, value) if isinstance(value, str) else value  # noqa: PTH118
+
+
+# From a raw row to the fields of its record, or of its records.
+Reader = Callable[[Row], Fields | list[Fields] | Excluded]

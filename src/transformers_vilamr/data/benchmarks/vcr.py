@@ -1,0 +1,84 @@
+"""VCR and GD-VCR, whose sentences point at objects in the image."""
+
+import json
+import re
+from pathlib import Path
+
+from .cells import as_list, letter_at
+from .rows import Fields, Row
+
+# A word, or indexes into the row's objects.
+Sentence = list[str | list[int]]
+# Spaces that tokenising added: before punctuation, after an opening bracket, and within contractions.
+_ADDED_SPACE = re.compile(
+    r" (?=[.,!?;:)%]|n't\b|' ?(?:s|t|d|m|re|ve|ll)\b)|(?<=\() |(?<= ') (?=(?:s|t|d|m|re|ve|ll)\b)"
+)
+
+
+def read_vcr(row: Row) -> list[Fields]:
+    """One record for each task. They form a group, and Q->AR is the share of groups with both right."""
+    answering = read_answering(row)
+    gold = as_list(row["answer_choices"])[int(row["answer_label"])]
+    question, answer, *reasons = write_out(row, [as_list(row["question"]), gold, *as_list(row["rationale_choices"])])
+    justifying = answering | {
+        "question": f"{question}\nThe answer is: {answer}\nWhich reason supports that answer best?",
+        "choices": reasons,
+        "answer": letter_at(row["rationale_label"], reasons),
+    }
+    return [
+        fields | {"id": f"{row['annot_id']}/{suffix}", "tags": {"task": task, "question_group": row["annot_id"]}}
+        for fields, suffix, task in ((answering, "answer", "Q->A"), (justifying, "rationale", "QA->R"))
+    ]
+
+
+def read_gd_vcr(row: Row) -> Fields:
+    """Its rationale fields only copy the answer fields, so there is one task."""
+    return read_answering(row) | {"tags": {"region": row["region"]}}
+
+
+def read_answering(row: Row, with_rationale: bool = False) -> Fields:
+    sentences = [as_list(row["question"]), *as_list(row["answer_choices"])]
+    if with_rationale:
+        reasons = as_list(row["rationale_choices"])
+        letter_at(row["rationale_label"], reasons)
+        sentences.append(reasons[int(row["rationale_label"])])
+    question, *choices = write_out(row, sentences)
+    rationale = choices.pop() if with_rationale else None
+    return {
+        "id": row["annot_id"],
+        "images": [row.medium(row["img_fn"])],
+        "question": question,
+        "choices": choices,
+        "answer": letter_at(row["answer_label"], choices),
+        "rationale": rationale,
+    }
+
+
+def write_out(row: Row, sentences: list[Sentence]) -> list[str]:
+    """Sentences as text. An object is "person3", counted from 1, and its first mention has its box."""
+    objects, unmentioned = as_list(row["objects"]), _boxes(row)
+
+    def mention(indexes: list[int]) -> str:
+        names = [f"{objects[index]}{index + 1}{unmentioned.pop(index, '')}" for index in indexes]
+        return " and ".join(names) if len(names) < 3 else f"{', '.join(names[:-1])}, and {names[-1]}"
+
+    texts = [" ".join(word if isinstance(word, str) else mention(word) for word in words) for words in sentences]
+    return [_ADDED_SPACE.sub("", text) for text in texts]
+
+
+def _boxes(row: Row) -> dict[int, str]:
+    path = Path(row.medium(row["metadata_fn"]))
+    if not path.is_file():
+        # The box files come with the images. Scoring needs neither, and a run stops at the missing image.
+        if not Path(row.medium(row["img_fn"])).exists():
+            return {}
+        raise ValueError(f"its box file '{path}' is missing. Unpack it with the images.")
+    try:
+        metadata = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"its box file '{path}' is not valid JSON: {error}.") from None
+    if len(metadata["boxes"]) != len(as_list(row["objects"])):
+        raise ValueError(f"'{path}' does not have one box for each of its objects.")
+    sizes = [metadata["width"], metadata["height"]] * 2
+    scaled = ([round(edge / size, 4) for edge, size in zip(box, sizes, strict=False)] for box in metadata["boxes"])
+    return {index: f" {box}" for index, box in enumerate(scaled)}

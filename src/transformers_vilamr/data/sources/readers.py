@@ -1,0 +1,123 @@
+"""From each training source's raw row to a record's fields."""
+
+import re
+
+from ..answers import extract_choice
+from ..benchmarks import readers as benchmark_readers
+from ..benchmarks import vcr
+from ..benchmarks.cells import as_list, bare_question, letter_at, letter_of, split_options
+from ..benchmarks.rows import Excluded, Fields, Row
+from ..chats import chat_to_fields
+
+_NO_RATIONALE = Excluded("without a rationale")
+# A reply's reasoning, and the answer on its last line. The ViLaMR authors put "###" between them.
+_REASONED_REPLY = re.compile(r"(?P<rationale>.*)\n[ \t]*answer:(?P<answer>[^\n]+)", re.DOTALL | re.IGNORECASE)
+
+
+def read_aokvqa(row: Row) -> Fields | Excluded:
+    choices = as_list(row["choices"])
+    if row.get("correct_choice_idx") is None:
+        return Excluded("without an answer")
+    if not (rationale := "\n".join(as_list(row["rationales"])).strip()):
+        return _NO_RATIONALE
+    return {
+        "id": row["question_id"],
+        "images": [row.medium(row.get("image") or _coco_image(row["split"], row["image_id"]))],
+        "question": row["question"],
+        "choices": choices,
+        "answer": letter_at(row["correct_choice_idx"], choices),
+        "rationale": rationale,
+    }
+
+
+def read_gpt_vqa(row: Row) -> Fields | Excluded:
+    """With the rules of its authors' own loader, which weed out failed generations."""
+    choices, rationales = as_list(row["choices"]), row["rationales"]
+    rationale = rationales if isinstance(rationales, str) else "\n".join(rationales)
+    if not all(str(choice).strip() for choice in choices):
+        return Excluded("with an empty choice")
+    if isinstance(row["image_id"], str):
+        return Excluded("whose image id is not a number")
+    if "description" in rationale:
+        return Excluded("whose rationale cites a description, not the image")
+    if not (rationale := re.sub(r"\A\s*Explanations?:", "", rationale).strip()):
+        return _NO_RATIONALE
+    return {
+        "images": [row.medium(_coco_image("train", row["image_id"]))],
+        "question": row["question"],
+        "choices": choices,
+        "answer": letter_at(row["correct_choice_idx"], choices),
+        "rationale": rationale,
+        "tags": {"category": row.get("question_type")},
+    }
+
+
+def _coco_image(split: str, image_id: int | str) -> str:
+    return f"{split}2017/{int(image_id):012}.jpg"
+
+
+def read_vcr(row: Row) -> Fields:
+    return vcr.read_answering(row, with_rationale=True)
+
+
+def read_scienceqa(row: Row) -> Fields | Excluded:
+    fields = benchmark_readers.read_scienceqa(row, splits=("train", "val"))
+    if isinstance(fields, Excluded):
+        return fields
+    rationale = "\n".join(text for part in ("lecture", "solution") if (text := (row[part] or "").strip()))
+    return fields | {"rationale": rationale} if rationale else _NO_RATIONALE
+
+
+def read_tabmwp(row: Row) -> Fields | Excluded:
+    if not row["choices"]:
+        return Excluded("without choices")
+    if not (row["solution"] or "").strip():
+        return _NO_RATIONALE
+    choices = [str(choice) for choice in as_list(row["choices"])]
+    return {
+        "id": row["id"],
+        "images": [row.medium(row.get("image") or f"tables/{row['id']}.png")],
+        "question": row["question"],
+        "choices": choices,
+        "answer": letter_of(row["answer"], choices),
+        "rationale": row["solution"],
+        "tags": {"grade": row["grade"]},
+    }
+
+
+def read_llava(row: Row) -> Fields:
+    """A chat, word for word. Its own ids are left out, since they number the images and not the rows."""
+    images = [row.medium(row["image"])] if row.get("image") else []
+    return chat_to_fields({"images": images, "conversations": as_list(row["conversations"])})
+
+
+def read_geo170k(row: Row) -> Fields | Excluded:
+    chat = read_llava(row)
+    if chat["history"]:
+        return chat
+    stem, choices = split_options(chat["question"])
+    if not (reasoned := _reasoned(chat.get("answer", ""), choices)):
+        return Excluded("whose reply is not reasoning and then a readable answer")
+    return {"images": chat["images"], "question": bare_question(stem), "choices": choices} | reasoned
+
+
+def read_mcot_instruct(row: Row) -> Fields:
+    """Rows in the released model's layout are taken apart. Any other is a finished chat, and is kept as one."""
+    chat = read_llava(row)
+    text, _, instruction = chat["question"].strip().rpartition("\n")
+    stem, choices = split_options(text)
+    if chat["history"] or "ANSWER" not in instruction or not choices:
+        return chat
+    if not (reasoned := _reasoned(chat.get("answer", ""), choices)):
+        return chat
+    context, question = stem.rsplit("\n\n", 1) if stem.startswith("Context: ") and "\n\n" in stem else ("", stem)
+    fields = {"images": chat["images"], "context": context.removeprefix("Context: "), "question": question}
+    return fields | {"choices": choices} | reasoned
+
+
+def _reasoned(reply: str, choices: list[str]) -> Fields | None:
+    if not (match := _REASONED_REPLY.fullmatch(reply.strip())):
+        return None
+    rationale = match["rationale"].strip().removesuffix("###").strip()
+    answer = extract_choice(f"Answer: {match['answer']}", choices) if choices else match["answer"].strip()
+    return {"rationale": rationale, "answer": answer} if rationale and answer else None
