@@ -50,6 +50,8 @@ def test_thumbnails_are_small_upright_shared_and_without_metadata(written, tmp_p
 def test_missing_and_broken_images_keep_their_places(written, tmp_path):
     _, data = written(scored_run(pets(1, images=[tmp_path / "gone.png", b"junk", Image.new("RGB", (4, 4))]), "A"))
     assert data["media"] == {"0": ["Image missing or unreadable", "Image missing or unreadable", 0]}
+    page, data = written(scored_run(pets(2, images=[tmp_path / "gone.png"]), "AA"))
+    assert data["media"] == {} and "none of the images" in page
 
 
 def test_a_large_run_reads_few_images_reaches_rare_outcomes_and_says_so(written):
@@ -68,8 +70,9 @@ def test_a_spent_budget_or_absent_media_give_a_report_without_images(written):
 
 
 def test_hidden_answers_give_no_figure(written):
-    page, data = written(scored_run(pets(2, answer=None), "AB"))
-    assert "No row has a score" in page and data["runs"][0]["score"] == [None, None]
+    run = scored_run(pets(2, answer=None), "AB")
+    for page, data in (written(run), written(compare([run, run]))):
+        assert "No row has a score" in page and data["runs"][0]["score"] == [None, None]
 
 
 def test_half_a_surrogate_pair_survives(written):
@@ -82,7 +85,7 @@ def test_many_categories_and_classes_are_cut_to_the_largest_and_every_row_is_cou
     examples = [{"question": "Which?", "answer": label, "tags": {"kind": label}} for label in labels]
     run = scored_run(examples, labels[::-1])
 
-    [chart] = breakdown_charts([run])
+    [chart] = breakdown_charts([run.scores.breakdowns])
     assert (list(chart.lines), chart.left_out) == (sorted(set(labels))[20:], 20)
     matrix = confusion_matrix(run.scores.classes)
     assert (len(matrix.rows), matrix.left_out) == (24, 36)
@@ -92,8 +95,8 @@ def test_many_categories_and_classes_are_cut_to_the_largest_and_every_row_is_cou
 
 
 def test_differences_share_an_axis_that_holds_every_interval():
-    [difference] = compare([scored_run(pets(40), "B" * 40, "a"), scored_run(pets(40), "AB" * 5 + "B" * 30)]).differences
-    charts = difference_charts(difference)
+    runs = [scored_run(pets(40), replies) for replies in ("B" * 40, "AB" * 5 + "B" * 30, "A" * 25 + "B" * 15)]
+    charts = difference_charts(compare(runs).differences)
     [(low, high)] = {(chart.low, chart.high) for chart in charts}
-    estimates = [estimate for chart in charts for [estimate] in chart.lines.values()]
+    estimates = [estimate for chart in charts for line in chart.lines.values() for estimate in line]
     assert low == -high and all(low <= estimate.low and estimate.high <= high for estimate in estimates)

@@ -115,7 +115,8 @@ def test_a_comparison_shows_differences_and_filters_by_change(opened):
     page = opened(compare([scored_run(pets(4), "ABBB", "direct"), scored_run(pets(4), "BAAA", "cod")]))
 
     assert texts(page, ".figure") == ["25.0%", "75.0%"]
-    assert texts(page, "#differences h3") == ["cod minus direct better on 3 rows, worse on 1"]
+    difference, _, better, worse = texts(page, "#differences td")
+    assert (difference, better, worse) == ("+50.0", "3", "1")
     assert texts(page, "#differences .mark > span") == ["+50.0", "+0.0", "+100.0"]
     assert ids_with(page, outcome="worse than the first run") == ["q0"]
     assert texts(page, ".reply") == ["direct right A", "cod wrong B"]
@@ -128,7 +129,7 @@ def test_a_failed_verdict_shows_as_one_and_never_as_a_mark(opened):
     assert texts(page, ".figure") == ["75.0%"]
     assert texts(page, "#judge tbody td")[:5] == ["3", "1", "8.00", "6.00", "75.00"]
     assert texts(page, "#judge tbody td")[-1] == "3.50"
-    assert texts(page, ".reply .chip") == ["4 against 8", "8 against 8", "no verdict"]
+    assert texts(page, ".reply .chip") == ["marked 4, reference 8", "marked 8, reference 8", "no verdict"]
     assert ids_with(page, outcome="below the reference") == ["row-1"]
     assert ids_with(page, outcome="without a score") == ["row-3"]
     assert texts(opened(judged_run([None])), ".figure") == ["\N{EN DASH}"]
@@ -146,7 +147,7 @@ def test_text_stays_text(opened):
 
     assert page.locator("img, u").count() == 0 and page.locator("script").count() == 2
     assert MARKUP in page.title()
-    places = "header b|.headline .run|#differences h3|figcaption|.label|.matrix th|#cost td|#settings th|#settings td|"
+    places = "header b|.headline .run|#differences th|figcaption|.label|.matrix th|#cost td|#settings th|#settings td|"
     places += "#filters span|option|.id|.question-text|.question .note|li|.chip|.reply-text|.description|.text.bad"
     for place in places.split("|"):
         assert any(MARKUP in text for text in page.locator(place).all_text_contents()), place

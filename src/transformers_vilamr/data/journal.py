@@ -18,8 +18,10 @@ def read_journal(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
             entry = _parse(line)
             if entry is not None:
                 yield entry
-            elif line.endswith(b"\n"):  # A kill can cut only the last line.
+            elif line.endswith(b"\n"):
                 raise ValueError(f"Line {number} of {path} is not a JSON object. Delete that line to redo its work.")
+            else:  # The last line was cut by a kill, or is still being written.
+                return
 
 
 class Journal:

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
-from ..results import Classes, Difference, Estimate, ScoredRun
+from ..results import Breakdowns, Classes, Difference, Estimate
 
 _MOST_LINES = 40
 _MOST_CLASSES = 24
@@ -36,16 +36,18 @@ class Matrix:
     left_out: int
 
 
-def breakdown_charts(runs: Sequence[ScoredRun]) -> list[Chart]:
-    tags = dict.fromkeys(tag for run in runs for tag in run.scores.breakdowns)
-    return [_chart(tag, [run.scores.breakdowns.get(tag, {}) for run in runs]) for tag in tags]
+def breakdown_charts(breakdowns: Sequence[Breakdowns]) -> list[Chart]:
+    """A chart for each tag, with a series for each of `breakdowns`."""
+    tags = dict.fromkeys(tag for series in breakdowns for tag in series)
+    return [_chart(tag, [series.get(tag, {}) for series in breakdowns]) for tag in tags]
 
 
-def difference_charts(difference: Difference) -> list[Chart]:
+def difference_charts(differences: Sequence[Difference]) -> list[Chart]:
     """They share one axis, with zero in the middle."""
-    groups = [("overall", difference.figures), *difference.breakdowns.items()]
-    charts = [_chart(title, [estimates]) for title, estimates in groups if estimates]
-    estimates = [estimate for chart in charts for [estimate] in chart.lines.values() if estimate]
+    overall = _chart("overall", [difference.figures for difference in differences])
+    by_tag = breakdown_charts([difference.breakdowns for difference in differences])
+    charts = [chart for chart in (overall, *by_tag) if chart.lines]
+    estimates = [estimate for chart in charts for line in chart.lines.values() for estimate in line if estimate]
     furthest = max((max(-estimate.low, estimate.high) for estimate in estimates), default=0)
     reach = 10 * max(math.ceil(furthest / 10), 1)
     return [dataclasses.replace(chart, low=-reach, high=reach) for chart in charts]

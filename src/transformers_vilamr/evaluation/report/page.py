@@ -26,7 +26,7 @@ def write_report(
     Write `result` to `path` as one HTML file.
 
     Args:
-        thumbnail_seconds: How long to spend on thumbnails. By default 2% of the runs' time, from 0.2 to 1 second.
+        thumbnail_seconds: How long to spend on thumbnails. By default 2% of the runs' time, from 0.1 to 1 second.
     """
     comparison = result if isinstance(result, Comparison) else Comparison(runs=[result], differences=[])
     runs, templates = comparison.runs, _templates()
@@ -34,8 +34,9 @@ def write_report(
     script = templates.get_template("examples.js.jinja").render()
     page = templates.get_template("page.html.jinja").render(
         runs=runs,
-        differences=[(difference, difference_charts(difference)) for difference in comparison.differences],
-        breakdowns=breakdown_charts(runs),
+        differences=comparison.differences,
+        difference_charts=difference_charts(comparison.differences),
+        breakdowns=breakdown_charts([run.scores.breakdowns for run in runs]),
         matrices=[(run, confusion_matrix(run.scores.classes)) for run in runs if run.scores.classes],
         settings=_settings_table(runs),
         thumbnails=thumbnails,

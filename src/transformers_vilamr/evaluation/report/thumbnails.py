@@ -16,7 +16,7 @@ _MOST_ROWS = 500
 _MOST_IMAGES_IN_A_ROW = 8
 _THREADS = 4
 _SHARE_OF_THE_RUN = 0.02
-_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.2, 1.0
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.1, 1.0
 
 
 @dataclasses.dataclass
@@ -26,17 +26,20 @@ class Thumbnails:
         images: Distinct JPEG files in base64.
         by_row: For a row's position, each of its images as an index into `images`, or the reason why it is not there.
         unseen_rows: How many rows the budget did not reach.
+        are_all_missing: Whether rows have images and none could be read, as when replies are scored elsewhere.
     """
 
     images: list[str] = dataclasses.field(default_factory=list)
     by_row: dict[int, list[int | str]] = dataclasses.field(default_factory=dict)
     unseen_rows: int = 0
+    are_all_missing: bool = False
 
 
 def make_thumbnails(runs: Sequence[ScoredRun], page_size: int, seconds: float | None) -> Thumbnails:
     examples = next((run.examples for run in runs if run.examples is not None), None)
     if examples is None:
         return Thumbnails(unseen_rows=len(runs[0].rows))
+    positions = _in_order_of_need(runs, page_size)
     deadline = time.monotonic() + (_default_seconds(runs) if seconds is None else seconds)
 
     def of_row(position: int) -> list[bytes | str] | None:
@@ -46,7 +49,6 @@ def make_thumbnails(runs: Sequence[ScoredRun], page_size: int, seconds: float | 
         extra = len(sources) - _MOST_IMAGES_IN_A_ROW
         return [*map(_thumbnail, sources[:_MOST_IMAGES_IN_A_ROW]), *[f"{extra} more"] * (extra > 0)]
 
-    positions = _in_order_of_need(runs, page_size)
     with ThreadPoolExecutor(_THREADS) as pool:
         seen = {row: made for row, made in zip(positions, pool.map(of_row, positions), strict=True) if made is not None}
     files: dict[bytes, int] = {}
@@ -55,6 +57,8 @@ def make_thumbnails(runs: Sequence[ScoredRun], page_size: int, seconds: float | 
         for position, made in seen.items()
         if made
     }
+    if by_row and not files:
+        return Thumbnails(are_all_missing=True)
     return Thumbnails([base64.b64encode(file).decode() for file in files], by_row, len(runs[0].rows) - len(seen))
 
 
