@@ -32,6 +32,34 @@ CHOICES = ["a red fox", "green", "None", "12.5 cm", "blue sky"]
         ("Answer: B. This answer is based on the leaves.", "B"),
         ("Answer: B. This answer is a guess.", "B"),
         ("The answer is a red fox.", "A"),
+        ("Answer: [[B]]", "B"),
+        ("Answer: 'B'", "B"),
+        ("Answer: _B_", "B"),
+        ("<think>The answer is A.</think><answer>B</answer>", "B"),
+        ("<think>The answer is A.</think>\n\nB. green", "B"),
+        ('{"answer": "B"}', "B"),
+        (r"\boxed{12.5\,\text{cm}}", "D"),
+        ("### Final Answer\n- B. green", "B"),
+        ("答案是B。", "B"),
+        ("Answer: green (option B)", "B"),
+        ("The answer is most likely green, because it is a leaf.", "B"),
+        ("Answer: A. Wait, actually it is B.", "B"),
+        ("Answer: A\nSorry, I meant (B).", "B"),
+        ("Answer: B. Wait, let me check. Yes.", "B"),
+        ("The answer is B. A wrong answer is A.", "B"),
+        ("Leaves are green, so option B is the correct answer.", "B"),
+        ("I choose B.", "B"),
+        ("B. green\n\nLeaves are green.", "B"),
+        ("A. a red fox\nB. green", None),
+        ("Option A is correct. Option B is correct.", None),
+        ("Option A is correct only in autumn.", None),
+        ("The answer is A. Actually, B may fit too.", None),
+        ("If the answer is A, foxes fly.", None),
+        ("Answer: A (or B)", None),
+        ("Answer: green (A)", None),
+        ("Answer: B is wrong", None),
+        ("Answer: D = 5", None),
+        ("Answer: E.g. a tree", None),
         ("the answer is based on the picture", None),
         ("Answer: AB", None),
         ("Answer: A or B", None),
@@ -50,6 +78,10 @@ CHOICES = ["a red fox", "green", "None", "12.5 cm", "blue sky"]
 )
 def test_extract_choice(text, letter):
     assert extract_choice(text, CHOICES) == letter
+
+
+def test_an_option_that_sounds_like_a_correction_is_none():
+    assert extract_choice("Answer: B. No, A is larger.", ["Yes", "No, A is larger"]) == "B"
 
 
 def test_twelve_options_and_the_pronoun_i():

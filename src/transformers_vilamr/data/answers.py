@@ -1,48 +1,80 @@
 """Reading the final answer out of a reply. What cannot be read is None, never a guess."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from .record import LETTERS
 
-# "Answer:", "the final answer is", "the correct option is:", and their like.
+# "Answer:", "the final answer is", "the correct option is:", a heading "Answer", and their like.
 _CUE = re.compile(
-    r"\b(?:answer(?: to (?:the|this) question)?|(?:correct|right|best) (?:option|choice))[*_ ]{0,6}"
-    r"(?:(?P<label>[:\uff1a=])|(?:is|would be|should be|must be)\b[*_ ]{0,6}(?P<late_label>:)?)",
+    r"\b(?<!wrong )(?<!incorrect )(?<!if the )"
+    r"(?:answer(?: to (?:the|this) question)?|(?:correct|right|best) (?:option|choice))[*_\" ]{0,6}"
+    r"(?:(?P<label>[:\uff1a=]|- |(?-i:(?<=Answer)|(?<=Answer\*\*))\r?\n)|(?:is|would be|should be|must be)\b"
+    r"(?: (?:clearly|therefore|thus|actually|indeed|(?:most )?likely|probably)\b)?[*_ ]{0,6}(?P<late_label>:)?)",
     re.IGNORECASE,
 )
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\}){1,200})\}")
+# Other ways to state an answer: a tag, and the Chinese for "the answer is".
+_OTHER_LABEL = re.compile(r"<answer>|\u7b54\u6848[\u662f\u4e3a:\uff1a]+")
 _LATEX_STYLE = re.compile(r"\\(?:text|math)[a-z]*\{([^{}]*)\}")
+_LATEX_SPACE = re.compile(r"\\[,; ]")
 _DECORATION = re.compile(r"\*\*|__|[`$]|\\[()\[\]]")
+_BULLET = re.compile(r"^[->] ")
 _LETTER = re.compile(
-    r"(?:(?i:option|choice|letter) )?[(\[*\"']?(?P<letter>[A-Za-z])(?![\w'\u2019-])[)\]*\"']?(?P<rest>.*)"
+    r"(?:(?i:option|choice|letter) )?[(\[{\uff08*_\"']{0,2}(?P<letter>[A-Za-z])(?![^\W_]|[_'\u2019]\w|\.[a-z]\.|-)"
+    r"[)\]}\uff09*_\"']{0,2}(?P<rest>.*)"
 )
-_ANOTHER_LETTER = re.compile(r"\s*(?:,|/|&|,? ?\b(?:or|and)\b)\s*(?i:option )?[(\[]?(?!I [a-z])[A-Z]\b")
-_REASON_FOLLOWS = re.compile(r" (?:because|since|as|which)\b")
+_ANOTHER_LETTER = re.compile(r"\s*(?:[,;/&]|[, (]*\b(?:or|and)\b)\s*(?i:option )?[(\['\"]?(?!I [a-z])[A-Z]\b")
+_REASON_FOLLOWS = re.compile(r",? (?:because|since|as|which)\b")
+_NOT_CHOSEN = re.compile(r"\s*=| is (?:not|wrong|incorrect)\b")
 _RETRACTION = re.compile(r"(?:not|neither|either|none|unknown|unclear)\b", re.IGNORECASE)
+_CORRECTION = re.compile(
+    r"(?i:\b(?:(?:wait|no|sorry|correction)[,:]|actually,?|i meant|on second thoughts?,?) +(?:it is |it's )?)+"
+    r"(?P<rest>[^.!?\n]{1,200})"
+)
+_LONE_LETTER = re.compile(r"\b(?!I[ '])[A-Z]\b")
+# "I choose B." and "Option B is correct."
+_ENDORSEMENT = re.compile(
+    r"\bI (?:choose|pick|select) (?:option )?\(?([A-Z])\)?(?=[.,]|$| because)"
+    r"|(?:^|[.,] |\b(?:[Ss]o|[Oo]ption) )\(?([A-Z])\)? "
+    r"is (?:correct|the (?:correct|right|best) \w+)(?=[.,]|$| because)",
+    re.MULTILINE,
+)
+_LISTED_OPTION = re.compile(r"^\W{0,3}(?:Option )?[A-Z][.):]", re.MULTILINE)
+_TEXT_THEN_LETTER = re.compile(r"(?P<text>.+) \((?:option )?(?P<letter>[A-Z])\)\.?")
 _SENTENCE_BREAK = re.compile(r"[.!?]\s+\S|\n")
 # No answer is this long, and the bound keeps the time linear in the reply.
 _LONGEST_ANSWER = 1000
 
 
+def read_answer(text: str, choices: Sequence[str], *, reasoned: bool, cut_off: bool = False) -> str | None:
+    """The final answer: a letter if there are choices, or else text."""
+    if reasoned and cut_off:  # The reasoning has reached no conclusion, whatever it weighed on the way.
+        return None
+    return extract_choice(text, choices) if choices else extract_answer(text, reasoned=reasoned)
+
+
 def extract_choice(text: str, choices: Sequence[str]) -> str | None:
     """The letter of the option that a reply settles on, or None if it does not clearly name one."""
-    options = {letter: _comparable(str(choice)) for letter, choice in zip(LETTERS, choices, strict=False)}
-    text = _plain(_BOXED.sub(r"\nAnswer: \1\n", text))
+    options = {letter: comparable(str(choice)) for letter, choice in zip(LETTERS, choices, strict=False)}
+    text = _plain(_BOXED.sub(r"\nAnswer: \1\n", _after_thinking(text))).strip()
     for cue in reversed(list(_CUE.finditer(text))):
-        statement = text[cue.end() : cue.end() + _LONGEST_ANSWER].strip().partition("\n")[0]
+        following = text[cue.end() : cue.end() + _LONGEST_ANSWER].strip()
+        statement = _BULLET.sub("", following.partition("\n")[0]).strip()
         if letter := _named_option(statement, options, may_go_on=True):
-            return letter
+            return _as_corrected(letter, following, options)
         # "This answer is based on..." leaves an earlier answer standing. A later label or a doubt does not.
         if cue["label"] or cue["late_label"] or _RETRACTION.match(statement) or statement[:1].isupper():
             return None
-    return _named_option(text.strip(), options, may_go_on=False) if len(text) < _LONGEST_ANSWER else None
+    return _unlabelled_choice(text, options)
 
 
 def extract_answer(text: str, *, reasoned: bool, cut_off: bool = False) -> str | None:
     """The answer to an open question, without the reasoning before it."""
     if reasoned and cut_off:
         return None
+    text = _after_thinking(text)
     cues = list(_CUE.finditer(text))
     labels = [cue for cue in cues if cue["label"] or cue["late_label"]]
     if reasoned and (boxed := _BOXED.findall(text)):
@@ -55,12 +87,40 @@ def extract_answer(text: str, *, reasoned: bool, cut_off: bool = False) -> str |
     return text.strip() or None
 
 
+def _after_thinking(text: str) -> str:
+    return _OTHER_LABEL.sub("\nAnswer: ", text.rpartition("</think>")[2]).replace("</answer>", "\n").strip()
+
+
 def _plain(text: str) -> str:
-    return _DECORATION.sub("", _LATEX_STYLE.sub(r"\1", text))
+    return _DECORATION.sub("", _LATEX_SPACE.sub(" ", _LATEX_STYLE.sub(r"\1", text)))
 
 
-def _comparable(text: str) -> str:
-    return " ".join(_plain(text).casefold().split()).rstrip(".!").strip("\"'")
+def comparable(text: str) -> str:
+    """Equal for answers that differ only in case, spacing, markup, quotes or a closing stop."""
+    words = _plain(unicodedata.normalize("NFC", text)).casefold().split()
+    return " ".join(words).rstrip(".!\u3002").strip("\"'\u201c\u201d")
+
+
+def _as_corrected(letter: str, following: str, options: dict[str, str]) -> str | None:
+    """A later "Wait, B" replaces the answer. A second thought that mentions another option leaves none."""
+    answer: str | None = letter
+    for correction in _CORRECTION.finditer(following):
+        mentioned = set(_LONE_LETTER.findall(correction["rest"])) & options.keys()
+        if mentioned - {answer} and comparable(correction[0]) not in options[letter]:
+            answer = _named_option(correction["rest"].strip(), options, may_go_on=False)
+    return answer
+
+
+def _unlabelled_choice(text: str, options: dict[str, str]) -> str | None:
+    """An option that is the whole reply or its first line, or the only one that the reply endorses."""
+    if len(text) < _LONGEST_ANSWER and (letter := _named_option(text, options, may_go_on=False)):
+        return letter
+    endorsed = {first or second for first, second in _ENDORSEMENT.findall(text)}
+    first_line, _, others = text.partition("\n")
+    if others and len(first_line) < _LONGEST_ANSWER and not _LISTED_OPTION.search(others):
+        endorsed.add(_named_option(first_line.strip(), options, may_go_on=False))
+    endorsed &= options.keys()
+    return _as_corrected(endorsed.pop(), text, options) if len(endorsed) == 1 else None
 
 
 def _named_option(statement: str, options: dict[str, str], may_go_on: bool) -> str | None:
@@ -70,22 +130,28 @@ def _named_option(statement: str, options: dict[str, str], may_go_on: bool) -> s
     if not match or match["letter"].upper() not in options:
         return by_text
     letter, rest = match["letter"].upper(), match["rest"]
-    after_label = rest.lstrip(".:)- ")
+    after_label = rest.lstrip(".:)- \u3002")
     if not after_label:
         return letter if match["letter"].isupper() else by_text or letter
     if by_text or match["letter"].islower() or _ANOTHER_LETTER.match(rest):
         return by_text
-    if _comparable(after_label).strip("()") == options[letter].strip("()"):
+    if comparable(after_label).strip("()") == options[letter].strip("()"):
         return letter
     if _option_with_text(after_label, options, may_go_on=False):  # The letter and the text disagree.
+        return None
+    if _NOT_CHOSEN.match(rest):
         return None
     is_a_word = letter in "AI" and statement.startswith(f"{letter} ") and not _REASON_FOLLOWS.match(rest)
     return letter if may_go_on and not (is_a_word and rest[1].isalnum()) else None
 
 
 def _option_with_text(statement: str, options: dict[str, str], may_go_on: bool) -> str | None:
-    readings = [statement, _SENTENCE_BREAK.split(statement)[0]] if may_go_on else [statement]
-    for reading in map(_comparable, readings):
+    labelled = _TEXT_THEN_LETTER.fullmatch(statement)
+    if labelled and options.get(labelled["letter"]) == comparable(labelled["text"]):
+        return labelled["letter"]
+    sentence = _SENTENCE_BREAK.split(statement)[0]
+    readings = [statement, sentence, _REASON_FOLLOWS.split(sentence)[0]] if may_go_on else [statement]
+    for reading in map(comparable, readings):
         if letters := [letter for letter, option in options.items() if option and option == reading]:
             return letters[0] if len(letters) == 1 else None
     return None
