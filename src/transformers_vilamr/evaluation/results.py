@@ -2,7 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
+
+from ..generation.strategies import Reply
+from .judge_scores import Judgement
 
 ACCURACY = "accuracy"
 
@@ -15,6 +18,7 @@ class Prediction:
     Attributes:
         strategy: The path that was taken, which under `auto` differs from row to row.
         seconds: The time since the process's previous reply. Rows run together, so only sums mean anything.
+        media_key: A digest of the row's media, which copies of a file share.
         error: Why there is no reply: the endpoint refused the row, or a file of predictions lacks it.
     """
 
@@ -28,7 +32,12 @@ class Prediction:
     description_finish_reason: str | None = None
     confidence: float | None = None
     seconds: float | None = None
+    media_key: str | None = None
     error: str | None = None
+
+    @classmethod
+    def from_reply(cls, reply: Reply, **fields: Any) -> Self:
+        return cls(**{name: value for name, value in vars(reply).items() if name in cls.__dataclass_fields__} | fields)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
@@ -107,17 +116,17 @@ class Scores:
     The content of `scores.json`.
 
     Attributes:
-        accuracy: The mean score of the rows. None if no row has a score.
+        accuracy: The mean score of the rows. None if the answers are hidden, or are for a judge.
         total: All rows.
         unparsed: Rows with no readable answer. They are wrong.
         failed: Those of them that have no reply at all.
         cut_off: Replies that reached the token limit.
         unscored: Rows that have no score, and so are in no figure.
         metric: What scored the rows without choices.
-        figures: `"accuracy"`, and the protocol's own: `"circular"`, or `"Q->A"`, `"QA->R"` and `"Q->AR"`.
+        figures: `"accuracy"`, and the protocol's own: `"circular"`, or `"Q->A"`, `"QA->R"` and `"Q->AR"`. Judged
+            rows have only `"mark"`, the replies' mean mark as a share of the highest.
         headline: The figure to quote, which is also the one that is broken down. None if there are no figures.
         paths: How many rows took each strategy.
-        judge: The audio judge's summary.
     """
 
     accuracy: float | None
@@ -134,7 +143,6 @@ class Scores:
     majority_baseline: Baseline | None
     cost: Cost
     paths: dict[str, int]
-    judge: dict[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -143,6 +151,7 @@ class ScoredRun:
     Attributes:
         name: Short, and unique within a comparison.
         settings: What was run, as in `run.json`. Values are JSON, and may be nested.
+        judgement: The audio judge's marks and ratios.
         examples: The records in the order of `rows`, for their media, which may be absent from this machine. None for
             a run that was read from its folder.
     """
@@ -151,6 +160,7 @@ class ScoredRun:
     scores: Scores
     rows: list[ScoredRow] = dataclasses.field(repr=False)
     settings: dict[str, Any] = dataclasses.field(repr=False)
+    judgement: Judgement | None = dataclasses.field(default=None, repr=False)
     examples: Sequence[Mapping[str, Any]] | None = dataclasses.field(default=None, repr=False, compare=False)
 
 

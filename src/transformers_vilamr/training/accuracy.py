@@ -1,6 +1,7 @@
 """Evaluation during training: how often the generated answers are right."""
 
 import collections
+from statistics import fmean
 
 import datasets
 from accelerate import PartialState
@@ -8,37 +9,41 @@ from accelerate.utils import gather_object
 from transformers import PreTrainedModel, ProcessorMixin
 
 from ..data.loading import iterate_rows
-from ..data.record import Record
+from ..evaluation.classes import summarize_classes
+from ..evaluation.metrics import load_metric
+from ..evaluation.results import Prediction
+from ..evaluation.scoring import score_row
 from ..generation.api import generate
 from .preflight import taught_strategy
 
 
 def generated_accuracy(
-    model: PreTrainedModel, processor: ProcessorMixin, dataset: datasets.Dataset, max_new_tokens: int
+    model: PreTrainedModel,
+    processor: ProcessorMixin,
+    dataset: datasets.Dataset,
+    max_new_tokens: int,
+    metric: str = "exact",
 ) -> dict[str, float]:
     """Overall and for each pool. Each rank answers its share, and each row is asked as it would be trained."""
-    state = PartialState()
+    state, score_answer = PartialState(), load_metric(metric)
     share = dataset.select(range(state.process_index, len(dataset), state.num_processes))
     by_strategy = collections.defaultdict(list)
     for record in iterate_rows(share):
         if record["answer"] is not None and record["question"]:
             by_strategy[taught_strategy(record)].append(record | {"description": None})
 
-    results = []
+    rows = []
     for strategy, records in by_strategy.items():
         limits = {"max_new_tokens": max_new_tokens, "max_description_tokens": max_new_tokens}
         replies = generate(model, processor, records, strategy, **limits)  # type: ignore[arg-type]
-        results += [(row["pool"], _is_right(reply.answer, row)) for row, reply in zip(records, replies, strict=True)]
+        for record, reply in zip(records, replies, strict=True):
+            rows.append(score_row(record, Prediction.from_reply(reply), score_answer, cluster=record["id"]))
+    rows = gather_object(rows)
 
-    marks = collections.defaultdict(list)
-    for pool, is_right in gather_object(results):
-        for name in ("accuracy", f"accuracy/{pool}") if pool else ("accuracy",):
-            marks[name].append(is_right)
-    return {name: sum(values) / len(values) for name, values in marks.items()}
-
-
-def _is_right(answer: str | None, record: Record) -> bool:
-    def comparable(text: str | None) -> str:
-        return " ".join((text or "").casefold().split()).rstrip(".")
-
-    return answer is not None and comparable(answer) in map(comparable, [record["answer"], *record["accepted"]])
+    scores = collections.defaultdict(list)
+    for row in rows:
+        for name in ("accuracy", f"accuracy/{row.tags['pool']}") if "pool" in row.tags else ("accuracy",):
+            scores[name].append(row.score or 0.0)
+    figures = {name: fmean(values) for name, values in scores.items()}
+    classes, _ = summarize_classes(rows)
+    return figures | ({"balanced_accuracy": classes.balanced_accuracy / 100} if classes else {})

@@ -1,0 +1,20 @@
+"""A function that a user names on the command line or in a recipe."""
+
+import pkgutil
+import runpy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def load_function(spec: str) -> Callable[..., Any]:
+    """From `FILE.py:FUNCTION` or `MODULE:FUNCTION`. The file or module is run."""
+    place, _, name = spec.rpartition(":")
+    if not place:
+        raise ValueError(f"'{spec}' does not name a function. Write FILE.py:FUNCTION or MODULE:FUNCTION.")
+    if place.endswith(".py") and not Path(place).is_file():
+        raise FileNotFoundError(f"'{place}' does not exist.")
+    names = runpy.run_path(place) if place.endswith(".py") else vars(pkgutil.resolve_name(place))
+    if not callable(names.get(name)):
+        raise ValueError(f"'{place}' has no function `{name}`.")
+    return names[name]

@@ -1,0 +1,108 @@
+import json
+import random
+
+import pytest
+
+from transformers_vilamr.evaluation.intervals import mean_difference, mean_score
+from transformers_vilamr.evaluation.metrics import load_metric, read_number
+
+
+@pytest.mark.parametrize(
+    ("metric", "answer", "reference", "expected"),
+    [
+        ("exact", "**Yes.**", "yes", 1),
+        ("exact", "cafe\u0301", "Café", 1),
+        ("exact", "not red", "red", 0),
+        ("exact", "7", "007", 0),
+        ("numeric", "About $1,250.00.", "1250", 1),
+        ("numeric", "12.51", "12.5", 0),
+        ("numeric", "3 or 4", "3", None),
+        ("numeric:0.01", "0.31", "0.3", 1),
+        ("numeric:0.01", "0.311", "0.3", 0),
+        ("numeric:5%", "-104 K", "-100", 1),
+        ("numeric:5%", "106", "100", 0),
+        ("f1", "The red, red fox!", "a red dog", 0.4),
+        ("f1", "红色", "红", 2 / 3),
+        ("f1", "A", "a", 1),
+        ("f1", "the", "a", 0),
+        ("mmmu", "The speed is 3.43 ft/s.", "3.429", 1),
+        ("mmmu", "It weighs 5 kg, so x = 1,200", "5", 0),
+        ("mmmu", "It weighs 5 kg, so x = 1,200", "1200", 1),
+        ("mmmu", "The process is bacterial transformation.", "Transformation", 1),
+        ("mmmu", "Acidic bond", "C", 0),
+        ("mmmu", "Arrow C.", "C", 1),
+    ],
+)
+def test_metrics(metric, answer, reference, expected):
+    assert load_metric(metric)(answer, reference) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("12 cm^2", 12),
+        ("12 m²", 12),
+        ("\u22123.5e-2", -0.035),
+        ("-$5", -5),
+        (r"$\frac{3}{4}$", 0.75),
+        ("Two.", 2),
+        (".5", 0.5),
+        ("50%", 50),
+        *((text, None) for text in ("1,5", "0,125", "1 1/2", "3-4", "10^3", "2√3", r"2\pi", "3 million", "1/0", "B12")),
+    ],
+)
+def test_a_number_is_read_only_if_it_is_plain(text, value):
+    assert read_number(text) == value
+
+
+def test_a_function_from_a_file_or_a_module(tmp_path):
+    (tmp_path / "mine.py").write_text("def starts(answer, reference):\n    return answer.startswith(reference)\n")
+    assert load_metric(f"{tmp_path / 'mine.py'}:starts")("cats", "cat")
+    assert load_metric("operator:contains")("a cat", "cat")
+    for spec, cause in [("bleu", "not a metric"), ("numeric:0,1", "not a tolerance"), ("json:nope", "no function")]:
+        with pytest.raises(ValueError, match=cause):
+            load_metric(spec)
+
+
+def test_mmmu_on_real_wrong_replies(shared_data):
+    rows = json.loads((shared_data / "format-samples/mmmu_val/output.json").read_text())
+    marks = {
+        row["id"]: max(load_metric("mmmu")(row["response"], answer) for answer in answers)
+        for row in rows
+        if row["question_type"] != "multiple-choice"
+        for answers in [row["answer"] if isinstance(row["answer"], list) else [row["answer"]]]
+    }
+    assert marks["validation_Math_15"] == marks["validation_Basic_Medical_Science_10"] == 0
+
+
+def independent(values):
+    return [(str(position), value) for position, value in enumerate(values)]
+
+
+def test_independent_rows_give_the_textbook_intervals():
+    wilson = mean_score(independent([1] * 81 + [0] * 182))
+    assert (wilson.low, wilson.high) == pytest.approx((25.53, 36.62), abs=0.01)
+    assert mean_score(independent([0] * 20)).high == pytest.approx(16.11, abs=0.01)
+    # Bonett and Price: (p12 - p21) ± z sqrt((p12 + p21 - (p12 - p21)²) / (n + 2)), with one added to each count.
+    difference = mean_difference(independent([1] * 7 + [-1] + [0] * 13))
+    centre, margin = 6 / 23, 1.959964 * ((10 / 23 - (6 / 23) ** 2) / 23) ** 0.5
+    assert (difference.low, difference.high) == pytest.approx((100 * (centre - margin), 100 * (centre + margin)))
+
+
+@pytest.mark.parametrize("estimator", [mean_score, mean_difference])
+def test_copies_of_a_row_add_no_certainty(estimator):
+    rows = independent([1] * 60 + [0] * 40)
+    once, copied = estimator(rows), estimator(rows * 4)
+    assert (copied.low, copied.high) == pytest.approx((once.low, once.high), abs=0.1)
+
+
+def test_intervals_cover_the_truth_when_rows_share_images():
+    generator, covered = random.Random(0), [0, 0]
+    for _ in range(400):
+        images = [(str(image), generator.choice([0.45, 0.95])) for image in range(40)]
+        rows = [(name, ease) for name, ease in images for _ in range(generator.randint(1, 8))]
+        scores = [(name, float(generator.random() < ease)) for name, ease in rows]
+        accuracy = mean_score(scores)
+        gain = mean_difference([(name, score - (generator.random() < 0.5)) for name, score in scores])
+        covered = [covered[0] + (accuracy.low <= 70 <= accuracy.high), covered[1] + (gain.low <= 20 <= gain.high)]
+    assert all(0.92 <= count / 400 <= 0.98 for count in covered)
