@@ -13,6 +13,7 @@ from ..hardware import free_memory
 from .drafts import Drafter
 from .key_values import CachedAttention, KeyValueCache, Span
 from .local import LocalModel
+from .packed_weights import packed_weights
 from .rows import Row
 from .sampling import TokenChooser
 from .turns import TurnQueue
@@ -21,9 +22,10 @@ from .vision_attention import fast_vision_attention
 
 # `max_rows`: more rows no longer make a token cheaper. `prompt_tokens`: the same for reading prompts.
 # `step_cost`: what a step costs before its first token, counted in tokens.
-_Limits = collections.namedtuple("_Limits", ["max_rows", "prompt_tokens", "step_cost"])
-_CPU_LIMITS = _Limits(max_rows=64, prompt_tokens=256, step_cost=40)
-_ACCELERATOR_LIMITS = _Limits(max_rows=256, prompt_tokens=4096, step_cost=400)
+# `least_probability`: of any draft. On a CPU, a step of several tokens costs a lone row 1.4 times a step of one.
+_Limits = collections.namedtuple("_Limits", ["max_rows", "prompt_tokens", "step_cost", "least_probability"])
+_CPU_LIMITS = _Limits(max_rows=64, prompt_tokens=256, step_cost=40, least_probability=0.4)
+_ACCELERATOR_LIMITS = _Limits(max_rows=256, prompt_tokens=4096, step_cost=400, least_probability=0.05)
 # The rest is for the cache's growth, the contexts that wait for their follow-ups, and the activations.
 _CACHE_SHARE_OF_MEMORY = 0.6
 
@@ -51,7 +53,8 @@ class Engine:
 
     def run(self, queue: TurnQueue) -> None:
         # Inference mode is a little faster, but FSDP cannot train on with weights that it gathered there.
-        with torch.no_grad() if torch.distributed.is_initialized() else torch.inference_mode():
+        no_gradients = torch.no_grad() if torch.distributed.is_initialized() else torch.inference_mode()
+        with no_gradients, packed_weights(self.model):
             self._run(queue)
 
     def _run(self, queue: TurnQueue) -> None:
@@ -136,7 +139,7 @@ class Engine:
             return []
         # A drafted token costs one token's time. If it is right, it saves its row's share of a whole step.
         least_probability = len(self.running) / (len(self.running) + self.limits.step_cost)
-        draft = self.drafter.draft(row.ids, max(least_probability, 0.05))
+        draft = self.drafter.draft(row.ids, max(least_probability, self.limits.least_probability))
         draft = itertools.takewhile(lambda token: token not in self.placeholders, draft)
         return list(itertools.islice(draft, row.max_length - len(row.ids) - 1))
 

@@ -1,5 +1,6 @@
 """The strategies, as turns that lead to other turns."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -10,7 +11,7 @@ from typing import Literal
 import xxhash
 
 from .. import media
-from ..data.answers import extract_answer, extract_choice
+from ..data.answers import read_answer
 from ..data.messages import description_request, has_media, to_messages
 from ..data.prompts import Prompts, Strategy
 from ..data.record import Record, row_name
@@ -72,11 +73,16 @@ class Planner:
         self._describes = strategy in ("cod", "cod+cot", "auto")
         self._reasons = strategy in ("cot", "cod+cot", "auto")
         self._first_tries: dict[int, tuple[Completion, float]] = {}
+        self._repeats: dict[int, int] = {}  # How many earlier rows have this row's id, where any do.
 
     def check(self, backend: Backend) -> list[list[int]]:
         """Refuse a bad row before any work. Returns the rows in groups that can share their media's turn."""
         groups: dict[object, list[int]] = {}
+        uses: collections.Counter[str] = collections.Counter()
         for index, record in enumerate(self.records):
+            if repeats := uses[record["id"]]:
+                self._repeats[index] = repeats
+            uses[record["id"]] += 1
             try:
                 if not record["question"].strip():
                     raise ValueError("it has no `question`.")
@@ -190,7 +196,7 @@ class Planner:
             then=then,
             row_name=row_name(rows[0], record_id),
             # A seed for each turn, so that a sample does not depend on what shares its batch, or on the row's place.
-            seed=xxhash.xxh32_intdigest(f"{self.seed} {record_id} {stage}".encode()),
+            seed=xxhash.xxh32_intdigest(f"{self.seed} {record_id} {self._repeats.get(rows[0], 0)} {stage}".encode()),
             context=context,
             keep_context=keep_context,
             on_text=(lambda text: on_text(stage, text)) if on_text else None,
@@ -207,17 +213,15 @@ class Planner:
     def _reply(self, index: int, completion: Completion, described: bool, reasoned: bool) -> Reply:
         record = self.records[index]
         cut_off = completion.finish_reason == "length"
-        # Reasoning that was cut off has reached no conclusion, whatever it weighed on the way.
-        is_readable = record["choices"] and not (reasoned and cut_off)
-        choice = extract_choice(completion.text, record["choices"]) if is_readable else None
+        answer = read_answer(completion.text, record["choices"], reasoned=reasoned, cut_off=cut_off)
         paths: list[Strategy] = ["cod", "cod+cot"] if described else ["direct", "cot"]
         return Reply(
             id=record["id"],
             strategy=paths[reasoned],
             description=None,
             text=completion.text,
-            answer=choice if record["choices"] else extract_answer(completion.text, reasoned=reasoned, cut_off=cut_off),
-            choice=choice,
+            answer=answer,
+            choice=answer if record["choices"] else None,
             new_tokens=completion.num_tokens,
             description_tokens=0,
             finish_reason=completion.finish_reason,

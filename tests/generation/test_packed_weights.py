@@ -1,0 +1,31 @@
+import pytest
+import torch
+from torch import nn
+
+from transformers_vilamr.generation.packed_weights import packed_weights
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("shape", [(0, 5), (1, 1), (7,), (2, 700)])
+def test_packed_layers_equal_plain_ones(dtype, tolerance, shape):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(48, 100), nn.Linear(100, 24, bias=False)).to(dtype)
+    inputs = torch.randn(*shape, 96, dtype=dtype)[..., ::2]
+    with torch.inference_mode():
+        expected = model(inputs)
+        with packed_weights(model):
+            for _ in range(12):
+                torch.testing.assert_close(model(inputs), expected, atol=tolerance, rtol=tolerance)
+    assert torch.backends.mkldnn.enabled
+
+
+def test_a_later_run_sees_changed_weights_even_after_an_error():
+    layer, inputs = nn.Linear(8, 8, bias=False), torch.ones(2000, 8)
+    with torch.no_grad():
+        with pytest.raises(KeyboardInterrupt), packed_weights(layer):
+            layer(inputs)
+            raise KeyboardInterrupt
+        layer.weight.fill_(1)
+        with packed_weights(layer):
+            assert (layer(inputs) == 8).all()
+    assert "forward" not in vars(layer)
