@@ -13,9 +13,19 @@ if TYPE_CHECKING:
     from .building.assemble import assemble
     from .building.graft import graft
     from .building.merge import merge
+    from .curation.api import curate
+    from .curation.prompts import CurationPrompts
+    from .curation.summary import CurationSummary
     from .data.answers import extract_choice
+    from .data.benchmarks import load_benchmark
     from .data.loading import load_examples
     from .data.prompts import Prompts
+    from .data.sources import load_source, mix_sources
+    from .evaluation.api import evaluate, score
+    from .evaluation.comparison import compare
+    from .evaluation.judge import Judge
+    from .evaluation.report import write_report
+    from .evaluation.results import Comparison, ScoredRun
     from .generation.api import describe, generate
     from .generation.endpoint import Endpoint, EndpointError, EndpointFatalError, EndpointRowError
     from .generation.strategies import Reply
@@ -24,13 +34,18 @@ if TYPE_CHECKING:
     from .training.trainer import ViLaMRTrainer
 
 __all__ = [
+    "Comparison",
+    "CurationPrompts",
+    "CurationSummary",
     "CurriculumSampler",
     "Endpoint",
     "EndpointError",
     "EndpointFatalError",
     "EndpointRowError",
+    "Judge",
     "Prompts",
     "Reply",
+    "ScoredRun",
     "ViLaMRConfig",
     "ViLaMRForConditionalGeneration",
     "ViLaMRImageProcessor",
@@ -39,32 +54,53 @@ __all__ = [
     "ViLaMRTrainer",
     "ViLaMRTrainingConfig",
     "assemble",
+    "compare",
+    "curate",
     "describe",
+    "evaluate",
     "extract_choice",
     "generate",
     "graft",
+    "load_benchmark",
     "load_examples",
+    "load_source",
     "merge",
+    "mix_sources",
+    "score",
+    "write_report",
 ]
 
 # Imported on first use, so that loading a model does not pay for trl, datasets and openai.
 _LAZY_NAMES = {
+    "Comparison": ".evaluation.results",
+    "CurationPrompts": ".curation.prompts",
+    "CurationSummary": ".curation.summary",
     "CurriculumSampler": ".training.curriculum",
     "Endpoint": ".generation.endpoint",
     "EndpointError": ".generation.endpoint",
     "EndpointFatalError": ".generation.endpoint",
     "EndpointRowError": ".generation.endpoint",
+    "Judge": ".evaluation.judge",
     "Prompts": ".data.prompts",
     "Reply": ".generation.strategies",
+    "ScoredRun": ".evaluation.results",
     "ViLaMRTrainer": ".training.trainer",
     "ViLaMRTrainingConfig": ".training.configuration",
     "assemble": ".building.assemble",
+    "compare": ".evaluation.comparison",
+    "curate": ".curation.api",
     "describe": ".generation.api",
+    "evaluate": ".evaluation.api",
     "extract_choice": ".data.answers",
     "generate": ".generation.api",
     "graft": ".building.graft",
+    "load_benchmark": ".data.benchmarks",
     "load_examples": ".data.loading",
+    "load_source": ".data.sources",
     "merge": ".building.merge",
+    "mix_sources": ".data.sources",
+    "score": ".evaluation.api",
+    "write_report": ".evaluation.report",
 }
 
 

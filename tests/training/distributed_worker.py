@@ -16,6 +16,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, set_seed
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.training.runs import active_lora, make_trainer, pooled_rows, record_batches
+from transformers_vilamr.evaluation.scoring import score_row
 from transformers_vilamr.training import accuracy
 
 
@@ -150,7 +151,13 @@ def _evaluate_on_own_answers(trainer):
         for index, pool in enumerate(pools)
     ]
     answers = []
-    with mock.patch.object(accuracy, "_is_right", lambda answer, row: answers.append((row["id"], answer)) or False):
+
+    def recording_score_row(*args, **kwargs):
+        row = score_row(*args, **kwargs)
+        answers.append((row.id, row.answer))
+        return row
+
+    with mock.patch.object(accuracy, "score_row", recording_score_row):
         trainer.evaluate(rows)
     own = dict(gather_object(answers))
     rows[:3] = [row | {"answer": own[row["id"]]} for row in rows[:3]]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from trl import SFTConfig
 
+from ..evaluation.metrics import load_metric
 from ..hardware import default_device, has_fast_bfloat16
 from .curriculum import check_ratios
 
@@ -57,6 +58,10 @@ class ViLaMRTrainingConfig(SFTConfig):
     eval_max_new_tokens: int = field(
         default=256, metadata={"help": "The limit for the answers that evaluation generates. 0 reports only the loss."}
     )
+    eval_metric: str = field(
+        default="exact",
+        metadata={"help": "Scores open answers in evaluation: exact, numeric[:TOLERANCE], f1 or FILE.py:FUNCTION."},
+    )
 
     learning_rate: float | None = field(
         default=None,
@@ -76,6 +81,7 @@ class ViLaMRTrainingConfig(SFTConfig):
             raise ValueError("With `curriculum=False` there are no rounds. Remove `reasoning_ratios` and `round_size`.")
         if self.max_rows_per_image < 1:
             raise ValueError(f"`max_rows_per_image` must be at least 1, but is {self.max_rows_per_image}.")
+        load_metric(self.eval_metric)
         for name, remedy in _REPLACED.items():
             if getattr(self, name):
                 raise ValueError(f"`ViLaMRTrainer` does not take `{name}`. {remedy}")
