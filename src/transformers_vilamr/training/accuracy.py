@@ -8,7 +8,7 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from transformers import PreTrainedModel, ProcessorMixin
 
-from ..data.loading import iterate_rows
+from ..data.tables.arrow import iterate_rows
 from ..evaluation.classes import summarize_classes
 from ..evaluation.metrics import load_metric
 from ..evaluation.results import Prediction

@@ -1,0 +1,131 @@
+"""`evaluate` and `score`."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from transformers import PreTrainedModel, ProcessorMixin
+
+from ..data.prompts import Prompts, Strategy
+from ..generation.endpoint import Endpoint
+from ..generation.fingerprints import digest
+from .folder import RunFolder, lock
+from .judge import Judge
+from .metrics import Metric
+from .pairing import Predictions, pair_predictions
+from .processes import Processes
+from .results import Comparison, Prediction, ScoredRun
+from .run import Evaluation
+from .task import Data, Task, question_key
+
+Folder = str | os.PathLike[str]
+
+
+def evaluate(
+    model: PreTrainedModel | Endpoint,
+    processor: ProcessorMixin | None,
+    data: Data,
+    strategy: Strategy | Sequence[Strategy] | None = None,
+    *,
+    output_dir: Folder | None = None,
+    metric: str | Metric | None = None,
+    judge: Judge | None = None,
+    without_media: bool = False,
+    limit: int | None = None,
+    prompts: Prompts | None = None,
+    batch_size: int | None = None,
+    **generate_options: Any,
+) -> ScoredRun | Comparison:
+    """
+    Answer each row of `data`, and score the replies. Under `accelerate launch`, every process makes this call.
+
+    Args:
+        model: As for `generate`.
+        processor: The model's processor. None for an endpoint.
+        data: A benchmark's name, or anything that `load_examples` reads.
+        strategy: As for `generate`. With several, the result is their `Comparison`.
+        output_dir: Takes the replies as they come, then the scores and the report. The same call resumes from it.
+        metric: For open questions: `"exact"`, `"numeric"`, `"numeric:0.01"`, `"numeric:5%"`, `"f1"`, or a function of
+            the answer and a reference that gives 0 to 1. Defaults to the benchmark's own, or else to `"exact"`.
+        judge: Marks the replies in the place of a metric, as for AIR-Bench.
+        without_media: Leave out images and audio, to see what the text alone gives away.
+        limit: Take a fixed random sample of this many questions.
+        prompts: As for `generate`.
+        batch_size: As for `generate`. It may change when a run resumes.
+        generate_options: The other arguments of `generate`. Here `seed` defaults to 0, so that sampling resumes too.
+    """
+    strategies = [strategy] if isinstance(strategy, str) else list(strategy or ())
+    if output_dir is None and Processes().count > 1:
+        raise ValueError("Several processes need an `output_dir` that they all see.")
+    task = Task(data, metric, judge, limit)
+    with contextlib.nullcontext(output_dir) if output_dir is not None else tempfile.TemporaryDirectory() as folder:
+        evaluation = Evaluation(
+            task, Path(folder), strategies, without_media=without_media, batch_size=batch_size, **generate_options
+        )
+        return evaluation.run(model, processor, prompts)
+
+
+def score(
+    data: Data,
+    predictions: Predictions,
+    *,
+    output_dir: Folder | None = None,
+    metric: str | Metric | None = None,
+    judge: Judge | None = None,
+    missing: Literal["error", "wrong", "skip"] = "error",
+    ignore_extra: bool = False,
+    reply_column: str | None = None,
+    **load_options: Any,
+) -> ScoredRun:
+    """
+    Score replies that exist already. It needs neither a model nor the media.
+
+    Args:
+        data: As for `evaluate`.
+        predictions: A file or rows, each with the question's `id` and the reply's `text`.
+        output_dir: Takes the scores and the report, and can be given to `compare`.
+        metric: As for `evaluate`.
+        judge: As for `evaluate`. It needs an `output_dir` for its verdicts.
+        missing: What becomes of a question with no prediction.
+        ignore_extra: Whether to pass over predictions whose ids the data lacks.
+        reply_column: The field that holds the reply, if its name is not a usual one.
+        load_options: For reading `data`, such as `source`, a local copy of a benchmark.
+    """
+    if missing not in ("error", "wrong", "skip"):
+        raise ValueError(f"`missing` is '{missing}', but must be 'error', 'wrong' or 'skip'.")
+    if judge and output_dir is None:
+        raise ValueError("A judge needs an output folder, so that no verdict is paid for twice.")
+    task = Task(data, metric, judge, **load_options)
+    paired = pair_predictions(task.questions, predictions, reply_column, ignore_extra)
+    found = {prediction.id: prediction for prediction in paired if prediction}
+    unanswered = [question for question in task.questions if question["id"] not in found]
+    if unanswered and missing == "error":
+        raise ValueError(
+            f"{len(unanswered)} of the {len(paired)} rows have no prediction, such as id '{unanswered[0]['id']}'. "
+            "Complete the file, or set --missing to wrong or skip."
+        )
+    if missing == "skip":  # The whole question goes: some of its rotations are easier than all.
+        task.keep(set(map(question_key, task.questions)) - set(map(question_key, unanswered)))
+    if not (found and task.questions):
+        raise ValueError("The predictions answer no whole question of the data. Check that the files belong together.")
+    replies = [
+        found.get(question["id"]) or Prediction(id=question["id"], text="", error="There is no prediction.")
+        for question in task.questions
+    ]
+
+    name = os.fspath(predictions) if isinstance(predictions, str | os.PathLike) else "predictions"
+    notes = {"data": task.name, "predictions": name, "skipped_rows": len(paired) - len(replies)}
+    if output_dir is None:
+        return task.score(name, replies, notes, None)
+    settings = {
+        "command": "score",
+        "data_digest": digest([[(question["id"], question["question"]) for question in task.questions]]),
+        "predictions_digest": digest([[reply.text for reply in replies]]),
+    }
+    folder = RunFolder(Path(output_dir))
+    folder.check(settings)
+    with lock(folder.path):
+        return task.score(name, replies, folder.claim(settings, notes), folder)

@@ -1,0 +1,53 @@
+"""The processes of `accelerate launch`, or the only one."""
+
+import datetime
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from accelerate import PartialState
+from torch import distributed
+
+from ..hardware import default_device
+
+T = TypeVar("T")
+
+
+class Processes:
+    """Making one also selects this process's GPU."""
+
+    def __init__(self) -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized():
+            PartialState(cpu=default_device().type == "cpu")
+        is_shared = distributed.is_available() and distributed.is_initialized()
+        self.rank = distributed.get_rank() if is_shared else 0
+        self.count = distributed.get_world_size() if is_shared else 1
+
+    def on_main(self, job: Callable[[], T]) -> T:
+        """Once all are here, the first process runs `job`, and all get its result or its complaint."""
+        if self.count == 1:
+            return job()
+        distributed.barrier(self._group)
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [job()]
+            except (ValueError, OSError) as error:
+                outcome = [error]
+        distributed.broadcast_object_list(outcome, src=0, group=self._group)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+    def share_of(self, groups: Sequence[list[int]]) -> list[int]:
+        """This process's rows, in order. Groups stay whole, and each goes to the process that has the fewest rows."""
+        shares: list[list[int]] = [[] for _ in range(self.count)]
+        for group in sorted(groups, key=len, reverse=True):
+            min(shares, key=len).extend(group)
+        return sorted(shares[self.rank])
+
+    @functools.cached_property
+    def _group(self) -> Any:
+        # One process can finish hours before another, and the default group gives up after minutes.
+        return distributed.new_group(backend="gloo", timeout=datetime.timedelta(days=30))

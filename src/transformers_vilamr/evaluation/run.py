@@ -1,0 +1,223 @@
+"""An evaluation: checking the data and the folder, generating what is missing, and scoring."""
+
+import collections
+import contextlib
+import dataclasses
+import importlib.metadata
+import inspect
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, ProcessorMixin
+
+from ..data.checking import check_examples
+from ..data.journal import Journal
+from ..data.loading import load_examples
+from ..data.prompts import Prompts, Strategy
+from ..data.tables.arrow import iterate_rows
+from ..generation.api import generate
+from ..generation.endpoint import Endpoint
+from ..generation.fingerprints import digest, model_settings
+from ..generation.strategies import Reply, media_identity
+from .comparison import compare
+from .folder import (
+    REPORT,
+    RunFolder,
+    check_is_empty,
+    fields_of,
+    lock,
+    replacing,
+    strategy_folders,
+    summary_of,
+    write_json,
+)
+from .processes import Processes
+from .report import write_report
+from .results import Comparison, Prediction, ScoredRun
+from .task import Task
+
+# What a model is shown, besides the media. Answers and tags can be corrected without generating again.
+_INPUT_FIELDS = ("id", "question", "context", "system", "instruction", "history", "choices", "description")
+_NO_MEDIA: dict[str, Any] = {"images": [], "audios": [], "image_marks": [], "description": None}
+_DESCRIPTION_FIELDS = ("description_tokens", "description_finish_reason")
+# Spelt out in the record of a run, so that it does not matter whether a caller gives them.
+_GENERATE_DEFAULTS = {"seed": 0} | {
+    name: inspect.signature(generate).parameters[name].default
+    for name in ("max_new_tokens", "max_description_tokens", "confidence_threshold")
+}
+_LIBRARIES = ("transformers-vilamr", "transformers", "torch")
+
+
+class Evaluation:
+    """Making one does every check that needs no model, so that a mistake shows before the model loads."""
+
+    def __init__(
+        self,
+        task: Task,
+        output_dir: Path,
+        strategies: Sequence[Strategy],
+        *,
+        without_media: bool = False,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        """No `strategies` means the model's own. `options` are the other arguments of `generate`."""
+        if len(set(strategies)) < len(strategies):
+            raise ValueError("A strategy is named twice.")
+        self.task, self.output_dir, self.without_media, self.batch_size = task, output_dir, without_media, batch_size
+        self.strategies = [Prompts(strategy=strategy).strategy for strategy in strategies]
+        self.options = _GENERATE_DEFAULTS | {name: value for name, value in options.items() if value is not None}
+        self.processes = Processes()
+
+        check_examples(load_examples(self._records()) if without_media else task.dataset)
+        self._media_keys: list[str | None] = []
+        self._settings = {"command": "eval", "without_media": without_media, "rows": len(task.questions)}
+        named = {name: value for name, value in self.options.items() if name in _GENERATE_DEFAULTS}
+        decoding = {name: value for name, value in self.options.items() if name not in named}
+        self._settings |= {"data_digest": digest(self._read_inputs()), **named, "generation_options": decoding}
+        self.processes.on_main(lambda: self._check_folders(self._settings))
+
+    def run(
+        self,
+        model: PreTrainedModel | Endpoint,
+        processor: ProcessorMixin | None,
+        prompts: Prompts | None = None,
+        model_name: str | None = None,
+    ) -> ScoredRun | Comparison:
+        prompts = prompts or Prompts.from_processor(processor)
+        options = self.options | {"prompts": prompts, "batch_size": self.batch_size}
+        generate(model, processor, [], **options)  # A mistaken option must not be recorded.
+        wording = {name: text for name, text in dataclasses.asdict(prompts).items() if name != "strategy"}
+        settings = self._settings | model_settings(model, processor) | {"prompts": wording}
+        notes = {"data": self.task.name, **_describe_model(model, model_name), "processes": self.processes.count}
+        notes |= {
+            "batch_size": self.batch_size,
+            "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        }
+
+        with contextlib.ExitStack() as stack:
+            self.processes.on_main(lambda: stack.enter_context(lock(self.output_dir)))
+            self.processes.on_main(lambda: self._check_folders(settings))
+            runs = [
+                self._run_strategy(model, processor, strategy, options, settings | {"strategy": strategy}, notes)
+                for strategy in self.strategies or [prompts.strategy]
+            ]
+            if len(runs) == 1:
+                return runs[0]
+            comparison = compare(runs)
+            self.processes.on_main(lambda: self._save_comparison(comparison))
+            return comparison
+
+    def _records(self) -> Iterator[Any]:
+        return (record | _NO_MEDIA if self.without_media else record for record in iterate_rows(self.task.dataset))
+
+    def _read_inputs(self) -> Iterator[object]:
+        for record in self._records():
+            identity = media_identity(record, with_description=True)
+            self._media_keys.append(identity and digest([identity]))  # type: ignore[arg-type]
+            yield [record[field] for field in _INPUT_FIELDS], identity
+
+    def _folder(self, strategy: Strategy) -> RunFolder:
+        has_subfolders = len(self.strategies) > 1 or strategy_folders(self.output_dir)
+        return RunFolder(self.output_dir / strategy if has_subfolders else self.output_dir)
+
+    def _check_folders(self, settings: Mapping[str, Any]) -> None:
+        """Strategies may be added to a folder of several, but all of its runs share their other settings."""
+        if folders := strategy_folders(self.output_dir):
+            for folder in folders:
+                folder.check(settings)
+        elif len(self.strategies) > 1:
+            check_is_empty(self.output_dir)
+        else:
+            strategy = {"strategy": self.strategies[0]} if self.strategies else {}
+            RunFolder(self.output_dir).check({**settings, **strategy})
+
+    def _run_strategy(
+        self,
+        model: PreTrainedModel | Endpoint,
+        processor: ProcessorMixin | None,
+        strategy: Strategy,
+        options: dict[str, Any],
+        settings: dict[str, Any],
+        notes: dict[str, Any],
+    ) -> ScoredRun:
+        folder = self.processes.on_main(lambda: self._folder(strategy))
+        recorded, earlier = self.processes.on_main(lambda: (folder.claim(settings, notes), folder.predictions()))
+        finished = {row_id: prediction for row_id, prediction in earlier.items() if prediction.error is None}
+        if self.processes.rank == 0:
+            total = len(self.task.questions)
+            print(f"{strategy}: {total - len(finished)} of {total} rows to answer.", file=sys.stderr)
+        if positions := self._own_share(finished):
+            with folder.journal(self.processes.rank) as journal:
+                self._answer(model, processor, positions, finished, journal, {"strategy": strategy, **options})
+        run = self.processes.on_main(lambda: self._finish(strategy, folder, recorded))
+        return dataclasses.replace(run, examples=self.task.dataset)
+
+    def _own_share(self, finished: Mapping[str, Prediction]) -> list[int]:
+        """Rows about the same media stay together, so that it is read and described once."""
+        groups = collections.defaultdict(list)
+        for position, question in enumerate(self.task.questions):
+            if question["id"] not in finished:
+                groups[self._media_keys[position] or position].append(position)
+        return self.processes.share_of(list(groups.values()))
+
+    def _answer(
+        self,
+        model: PreTrainedModel | Endpoint,
+        processor: ProcessorMixin | None,
+        positions: list[int],
+        finished: Mapping[str, Prediction],
+        journal: Journal,
+        options: dict[str, Any],
+    ) -> None:
+        # A run that stopped between two questions about an image goes on with the description that it had.
+        described = {one.media_key: one for one in finished.values() if one.description_tokens and one.description}
+        donors = {position: described.get(self._media_keys[position]) for position in positions}
+        examples = load_examples(
+            record | {"description": donor.description} if (donor := donors[position]) else record
+            for position, record in enumerate(self._records())
+            if position in donors
+        )
+        last_reply = time.perf_counter()
+
+        def on_reply(index: int, reply: Reply) -> None:
+            nonlocal last_reply
+            now, position = time.perf_counter(), positions[index]
+            fields = {"seconds": round(now - last_reply, 6), "media_key": self._media_keys[position]}
+            if donors[position] and reply.description is not None:
+                fields |= {name: getattr(donors[position], name) for name in _DESCRIPTION_FIELDS}
+            journal.append(fields_of(Prediction.from_reply(reply, **fields)))
+            last_reply = now
+
+        def on_error(index: int, error: Exception) -> None:
+            row_id, media_key = self.task.questions[positions[index]]["id"], self._media_keys[positions[index]]
+            journal.append(fields_of(Prediction(id=row_id, text="", media_key=media_key, error=str(error))))
+
+        generate(model, processor, examples, on_reply=on_reply, on_error=on_error, **options)
+
+    def _finish(self, strategy: Strategy, folder: RunFolder, settings: dict[str, Any]) -> ScoredRun:
+        found, ids = folder.predictions(), [question["id"] for question in self.task.questions]
+        if extra := sorted(row_id for row_id in found.keys() - set(ids) if found[row_id].error is None):
+            raise ValueError(f"'{folder.path}' has a reply for id '{extra[0]}', which the data lacks. Delete its line.")
+        if lost := [row_id for row_id in ids if row_id not in found]:
+            raise OSError(f"{len(lost)} replies did not reach '{folder.path}'. Every process must see that folder.")
+        predictions = [found[row_id] for row_id in ids]
+        folder.merge(predictions)
+        if all(prediction.error for prediction in predictions):
+            raise ValueError(f"The endpoint answered no row. {predictions[0].error}")
+        name = f"{strategy} without media" if self.without_media else strategy
+        return dataclasses.replace(self.task.score(name, predictions, settings, folder), examples=None)
+
+    def _save_comparison(self, comparison: Comparison) -> None:
+        write_json(self.output_dir / "comparison.json", summary_of(comparison))
+        with replacing(self.output_dir / REPORT) as scratch:
+            write_report(scratch, comparison)
+
+
+def _describe_model(model: PreTrainedModel | Endpoint, name: str | None) -> dict[str, Any]:
+    if isinstance(model, Endpoint):
+        return {"model": model.model}
+    return {"model": name or model.name_or_path or type(model).__name__, "device": model.device.type}

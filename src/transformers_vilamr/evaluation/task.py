@@ -1,0 +1,141 @@
+"""Questions together with the way to score them."""
+
+import dataclasses
+import os
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from .. import media
+from ..data.benchmarks import BENCHMARKS, load_questions
+from ..data.benchmarks.mmbench import write_submission
+from ..data.tables.arrow import iterate_rows
+from .folder import REPORT, RunFolder, replacing, write_json
+from .judge import Judge, check_judgeable, judge_replies
+from .judge_scores import Judgement
+from .metrics import Metric, load_metric
+from .report import write_report
+from .results import Prediction, ScoredRow, ScoredRun
+from .scoring import JUDGE, QUESTION_GROUP, score_answer, score_row, summarize
+
+Data = str | os.PathLike[str] | datasets.Dataset | Iterable[Mapping[str, Any]]
+
+_HIGHEST_MARK = 10
+
+
+class Task:
+    """
+    Making one finds what would otherwise stop the scoring after the model has run. It opens no media.
+
+    Attributes:
+        dataset: The records.
+        questions: The same without their media, so that they fit in memory.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        metric: str | Metric | None = None,
+        judge: Judge | None = None,
+        limit: int | None = None,
+        **load_options: Any,
+    ) -> None:
+        self.name = os.fspath(data) if isinstance(data, str | os.PathLike) else "data"
+        self.dataset = load_questions(data, **load_options)
+        self.questions = [_without_media(record) for record in iterate_rows(self.dataset)]
+        self.is_whole = True
+        self.judge = judge
+        self._choose_metric(metric)
+        if limit is not None:
+            if limit < 1:
+                raise ValueError("`limit` must be at least 1.")
+            # Not the first ones, since benchmarks are sorted by topic.
+            keys = list(dict.fromkeys(map(question_key, self.questions)))
+            self.keep(set(random.Random(0).sample(keys, min(limit, len(keys)))))
+
+    def keep(self, keys: set[object]) -> None:
+        """Narrow the task to these questions, by `question_key`."""
+        kept = [position for position, question in enumerate(self.questions) if question_key(question) in keys]
+        if len(kept) < len(self.questions):
+            self.dataset, self.questions = self.dataset.select(kept), [self.questions[position] for position in kept]
+            self.is_whole = False
+
+    def score(
+        self, name: str, predictions: Sequence[Prediction], settings: dict[str, Any], folder: RunFolder | None
+    ) -> ScoredRun:
+        """`predictions` are in the order of the questions. The results and the report go to `folder`."""
+        rows = [
+            score_row(question, prediction, self._metric, prediction.media_key or question["cluster"])
+            for question, prediction in zip(self.questions, predictions, strict=True)
+        ]
+        judgement = None
+        if self.judge and folder:
+            texts, tokens = [one.text for one in predictions], [one.description_tokens or 0 for one in predictions]
+            judgement = judge_replies(self.judge, self.dataset, texts, folder.path / "verdicts.jsonl", tokens)
+            rows = _with_marks(rows, judgement)
+        scores = summarize(rows, self.metric_name)
+        run = ScoredRun(
+            name=name, scores=scores, rows=rows, settings=settings, judgement=judgement, examples=self.dataset
+        )
+        if folder:
+            folder.save_results(run)
+            self._write_submission(rows, folder.path)
+            with replacing(folder.path / REPORT) as scratch:
+                write_report(scratch, run)
+        return run
+
+    def _choose_metric(self, metric: str | Metric | None) -> None:
+        open_rows = [question for question in self.questions if not question["choices"]]
+        if metric is None:
+            sources = {question["source"] for question in open_rows}
+            defaults = {BENCHMARKS[source].metric if source in BENCHMARKS else "exact" for source in sources}
+            if len(defaults) > 1 and not self.judge:
+                raise ValueError("The data mixes benchmarks that have different metrics. Split it, or give `metric`.")
+            metric = JUDGE if self.judge else next(iter(defaults), "exact")
+        elif not open_rows:
+            raise ValueError("`metric` scores open questions, but every row has choices. Leave it out.")
+        if self.judge and metric != JUDGE:
+            raise ValueError("Give a `judge` or a `metric`, not both.")
+        self.metric_name = metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
+        self._metric = None if metric == JUDGE else load_metric(metric)
+
+        if self._metric is None:
+            if len(open_rows) < len(self.questions):
+                raise ValueError("A judge marks open questions, but some rows have choices. Evaluate those apart.")
+            check_judgeable(self.questions)
+            return
+        # Every reference must be a number for `numeric`. A user's function may be slow, and gets one trial.
+        answered = [question for question in open_rows if question["answer"] is not None]
+        for question in answered if self.metric_name.startswith("numeric") else answered[:1]:
+            score_answer(question["answer"], question, self._metric)
+
+    def _write_submission(self, rows: list[ScoredRow], folder: Path) -> None:
+        answers = {row.id: row.answer for row in rows}
+        if not self.is_whole:  # An upload of a part would be scored as the whole.
+            return
+        if {question["source"] for question in self.questions} <= {name for name in BENCHMARKS if "mmbench" in name}:
+            with replacing(folder / "submission.xlsx") as scratch:
+                write_submission(self.dataset, answers, scratch)
+        elif any(row.gold is None for row in rows):
+            write_json(folder / "submission.json", answers)
+
+
+def question_key(question: Mapping[str, Any]) -> object:
+    """Equal for the rows that count as one question."""
+    return question["tags"].get(QUESTION_GROUP) or (question["id"],)
+
+
+def _without_media(record: dict[str, Any]) -> dict[str, Any]:
+    names = [cell["path"] or media.content_key(cell) for cell in (*record.pop("images"), *record.pop("audios"))]
+    return record | {"cluster": "|".join(names) or f"id {record['id']}"}
+
+
+def _with_marks(rows: list[ScoredRow], judgement: Judgement) -> list[ScoredRow]:
+    marks = [row.reply_marks for row in judgement.rows]
+    return [
+        dataclasses.replace(row, score=sum(pair) / len(pair) / _HIGHEST_MARK if pair else None)
+        for row, pair in zip(rows, marks, strict=True)
+    ]
