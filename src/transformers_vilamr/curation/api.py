@@ -1,0 +1,189 @@
+"""`curate`."""
+
+import collections
+import contextlib
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import datasets
+from transformers import PreTrainedModel, ProcessorMixin, logging
+
+from ..data.benchmarks import load_questions
+from ..data.checking import check_examples
+from ..data.loading import load_examples
+from ..generation.endpoint import Endpoint, EndpointError
+from . import folder as files
+from .calling import HopelessStep, make_calls
+from .card import write_card
+from .inputs import short_names
+from .leaks import Leak, find_leaks
+from .memo import Memo
+from .output import write_rows
+from .pipeline import Labeller, Pipeline
+from .planning import Rule, check_steps, plan
+from .prompts import CurationPrompts
+from .rows import Exit
+from .settings import STEPS, Settings, Step, in_order
+from .summary import CurationSummary
+
+
+def curate(
+    model: PreTrainedModel | Endpoint | None,
+    processor: ProcessorMixin | None,
+    examples: Any,
+    output_dir: str | os.PathLike[str],
+    *,
+    steps: Step | Iterable[Step] = STEPS,
+    threshold: float = 0.6,
+    verify_with_image: bool = False,
+    rule: Rule | None = None,
+    leak_check: str | Iterable[str] | Mapping[str, Any] = (),
+    describer: Endpoint | tuple[PreTrainedModel, ProcessorMixin] | None = None,
+    keep_descriptions: bool = True,
+    licence: str | None = None,
+    prompts: CurationPrompts | None = None,
+    limit: int | None = None,
+    dry_run: bool = False,
+    max_new_tokens: int = 1024,
+    temperature: float = 0.0,
+    batch_size: int | None = None,
+) -> CurationSummary:
+    """
+    Make chain-of-thought training data from raw rationales, and write it to `output_dir` with its card.
+
+    Every reply is saved there as it comes. Another call with that folder sends only what is new or has failed.
+
+    Args:
+        model: An `Endpoint`, or a local model that `generate` takes. None if no step needs one.
+        processor: The local model's. None for an endpoint.
+        examples: Whatever `load_examples` reads, such as the result of `load_source` or `mix_sources`.
+        output_dir: A new or empty folder, or that of an earlier run.
+        steps: Any of `"describe"`, `"rewrite"`, `"verify"` and `"group"`. They always run in this order.
+        threshold: The lowest mean score that `verify` keeps.
+        verify_with_image: Whether the verifier sees the media, and not only their description.
+        rule: For `group`: takes a record, and gives `"understanding"`, `"reasoning"`, or None to ask the model.
+        leak_check: Benchmarks by name or file, or a mapping from names to their records.
+        describer: Another model for `describe`, so that `model` need only read text.
+        keep_descriptions: Whether the output holds the descriptions. Training on them teaches Chain-of-Description.
+        licence: What the card gives for rows that come from no known source.
+        prompts: Each step's task, in other words.
+        limit: Curate only so many rows: the first of each source, in equal shares.
+        dry_run: Check the data and count the calls, but send and write nothing.
+        max_new_tokens: The limit for each reply.
+        temperature: Above 0, replies are sampled. Saved ones stay valid, so this can give failed rows a new draw.
+        batch_size: The most calls at a time. By default it follows the free memory, or an endpoint's `concurrency`.
+
+    Raises:
+        EndpointFatalError: If the endpoint fails as a whole. The replies so far are saved, and so is an earlier output.
+    """
+    settings = Settings(
+        steps=in_order(steps),
+        threshold=threshold,
+        verify_with_image=verify_with_image,
+        keep_descriptions=keep_descriptions,
+        licence=licence,
+        prompts=prompts or CurationPrompts(),
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        batch_size=batch_size,
+    )
+    if rule and "group" not in settings.steps:
+        raise ValueError("A `rule` takes effect in the step 'group'. Add that step, or leave the rule out.")
+    labellers = _labellers(settings, model, processor, describer)
+    folder = Path(output_dir)
+    check_output(folder, examples)
+
+    whole = load_examples(examples)
+    dataset = whole if limit is None else _first_rows(whole, limit)
+    check_examples(dataset)
+    pools = check_steps(dataset, settings, labellers, rule)
+    benchmarks = _load_benchmarks(leak_check)
+    summary = CurationSummary(beyond_limit=len(whole) - len(dataset), benchmarks=list(benchmarks))
+
+    with contextlib.ExitStack() as stack:
+        if not dry_run:
+            stack.enter_context(files.claimed(folder))
+        manifest = files.read_manifest(folder)
+        memo = stack.enter_context(contextlib.closing(Memo(folder / files.JOURNAL, writable=not dry_run)))
+        leaks = find_leaks(dataset, benchmarks, memo)
+        for leak in itertools.chain.from_iterable(leaks.values()):
+            summary.add_leak(leak)
+        pipeline = Pipeline(
+            dataset=dataset,
+            settings=settings,
+            labellers=labellers,
+            memo=memo,
+            attempt=f"run {manifest['runs'] + 1}, {max_new_tokens} tokens, temperature {temperature:g}",
+            pools=pools,
+            removed=_removed(leaks),
+        )
+        if dry_run:
+            plan(pipeline, summary)
+            return summary
+
+        # Only a run that ends by itself counts. After a kill, the restart is the same run, and repeats no failure.
+        manifest["runs"] += 1
+        try:
+            summary.calls = make_calls(pipeline)
+        except (EndpointError, HopelessStep):
+            files.write_manifest(folder, manifest)
+            raise
+        rows = logging.tqdm(pipeline.finished_rows(), total=len(dataset), desc="Writing", delay=2, leave=False)
+        write_rows(folder, rows, leaks, summary, keep_descriptions)
+        write_card(folder, summary, settings)
+        files.write_manifest(folder, manifest | {"steps": settings.steps, "threshold": threshold, **vars(summary)})
+    return summary
+
+
+def check_output(folder: Path, *inputs: object) -> None:
+    files.read_manifest(folder)
+    for data in inputs:
+        if isinstance(data, str | os.PathLike) and Path(data).resolve().is_relative_to(folder.resolve()):
+            raise ValueError(f"The output would replace its own input '{data}'. Choose another output folder.")
+
+
+def _labellers(
+    settings: Settings,
+    model: PreTrainedModel | Endpoint | None,
+    processor: ProcessorMixin | None,
+    describer: Endpoint | tuple[PreTrainedModel, ProcessorMixin] | None,
+) -> dict[Step, Labeller]:
+    labellers = {} if model is None else dict.fromkeys(settings.steps, Labeller(model, processor))
+    if describer is None:
+        return labellers
+    if "describe" not in settings.steps:
+        raise ValueError("A describer takes effect in the step 'describe'. Add that step, or leave the describer out.")
+    labellers["describe"] = Labeller(*describer) if isinstance(describer, tuple) else Labeller(describer, None)
+    return {step: labellers[step] for step in settings.steps if step in labellers}
+
+
+def _first_rows(dataset: datasets.Dataset, limit: int) -> datasets.Dataset:
+    """The sources take turns, so a trial sees each of them, and a larger limit holds the rows of a smaller one."""
+    if limit < 1:
+        raise ValueError("`limit` must be at least 1.")
+    positions = collections.defaultdict(list)
+    for position, source in enumerate(dataset.with_format("arrow")["source"].to_pylist()):
+        positions[source].append(position)
+    in_turns = itertools.chain.from_iterable(itertools.zip_longest(*positions.values()))
+    return dataset.select(sorted(itertools.islice((row for row in in_turns if row is not None), limit)))
+
+
+def _load_benchmarks(leak_check: str | Iterable[str] | Mapping[str, Any]) -> dict[str, datasets.Dataset]:
+    if not isinstance(leak_check, Mapping):
+        names = [leak_check] if isinstance(leak_check, str | os.PathLike) else list(leak_check)
+        if not all(isinstance(name, str | os.PathLike) for name in names):
+            raise ValueError("`leak_check` needs a name for these rows, as in {'my test set': rows}.")
+        leak_check = dict(zip(short_names(names), names, strict=True))
+    return {name: load_questions(questions) for name, questions in leak_check.items()}
+
+
+def _removed(leaks: Mapping[int, list[Leak]]) -> dict[int, Exit]:
+    return {
+        position: Exit("dropped", f"also in {leak.benchmark}", f"as '{leak.benchmark_id}'")
+        for position, found in leaks.items()
+        for leak in found
+        if leak.removes
+    }

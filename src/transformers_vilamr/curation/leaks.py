@@ -1,0 +1,152 @@
+"""Finding the rows that a benchmark also holds."""
+
+import dataclasses
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+import datasets
+import numpy as np
+from transformers import logging
+
+from .. import media
+from ..data.record import Record
+from ..generation.fingerprints import digest
+from .memo import Memo
+from .pictures import Lookalikes, is_same_picture, thumbnail
+from .rows import Row
+
+Overlap = Literal["image and question", "question, without an image", "question, with a similar image", "image"]
+_REMOVED: tuple[Overlap, ...] = ("image and question", "question, without an image")
+
+# Tables and diagrams have lookalikes by the thousand, but a copy is among the very nearest.
+_MOST_COMPARED = 4
+_LABEL = re.compile(r"\A\s*question:")
+# Digits and operators count, since "x+1" is not "x-1" and "1.5" is not "15".
+_IGNORED = re.compile(r"<image ?\d*>|[\s?!;\"'`\u2018\u2019\u201c\u201d\u3002]|[.,:](?!\d)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Leak:
+    benchmark: str
+    benchmark_id: str
+    shares: Overlap
+
+    @property
+    def removes(self) -> bool:
+        return self.shares in _REMOVED
+
+
+def find_leaks(
+    dataset: datasets.Dataset, benchmarks: Mapping[str, datasets.Dataset], memo: Memo
+) -> dict[int, list[Leak]]:
+    """By position, the closest overlap with each benchmark. Results are saved, since comparing images is slow."""
+    leaks: dict[int, list[Leak]] = {}
+    for name, questions in benchmarks.items():
+        benchmark = _Benchmark(name, questions)
+        for row in _rows(dataset, f"Checking against {name}"):
+            key = digest([benchmark.fingerprint, _identity(row)])
+            if (entry := memo.get(key)) is None:
+                entry = {"row": row.record["id"], "step": "leak check", "overlap": benchmark.overlap(row)}
+                memo.put(key, entry)
+            if entry["overlap"]:
+                leaks.setdefault(row.position, []).append(Leak(name, *entry["overlap"]))
+    return leaks
+
+
+@dataclasses.dataclass(frozen=True)
+class _Question:
+    id: str
+    lines: list[str]
+    images: frozenset[int]
+
+
+class _Benchmark:
+    def __init__(self, name: str, dataset: datasets.Dataset) -> None:
+        self.fingerprint = ""
+        self._dataset = dataset
+        self._number_of_image: dict[str, int] = {}
+        self._places: list[tuple[int, int]] = []  # Of each distinct image: its row, and its place in the row.
+        self._questions: dict[int, list[_Question]] = {}  # By image.
+        self._without_images: dict[str, str] = {}
+        thumbnails: list[np.ndarray] = []
+        for row in _rows(dataset, f"Reading {name}"):
+            record, numbers = row.record, []
+            try:
+                self.fingerprint = digest([self.fingerprint, record["id"], _identity(row)])
+                for place, (source, key) in enumerate(zip(record["images"], row.media_keys, strict=False)):
+                    if key not in self._number_of_image:
+                        self._number_of_image[key] = len(thumbnails)
+                        self._places.append((row.position, place))
+                        thumbnails.append(thumbnail(media.load_image(source)))
+                    numbers.append(self._number_of_image[key])
+            except ValueError as error:
+                raise ValueError(f"The leak check needs the media of {name}. {row.name}: {error}") from None
+            if not numbers:
+                self._without_images[_identity(row)] = record["id"]
+            for number in numbers:
+                question = _Question(record["id"], _lines(record["question"]), frozenset(numbers))
+                self._questions.setdefault(number, []).append(question)
+        self._lookalikes = Lookalikes(thumbnails)
+
+    def overlap(self, row: Row) -> tuple[str, Overlap] | None:
+        if not row.record["images"]:
+            twin = self._without_images.get(_identity(row))
+            return (twin, "question, without an image") if twin else None
+
+        asked = [_lines(text) for text in _user_turns(row.record)]
+
+        def is_asked(question: _Question) -> bool:
+            return any(_is_same_question(question.lines, lines) for lines in asked)
+
+        shared: set[int] = set()
+        similar: list[int] = []
+        for source, key in zip(row.record["images"], row.media_keys, strict=False):
+            image = media.load_image(source)
+            near = self._lookalikes.nearest_first(image)
+            with_question = (number for number in near if any(map(is_asked, self._questions[number])))
+            similar += (likeliest := list(itertools.islice(with_question, _MOST_COMPARED)))
+            if key in self._number_of_image:
+                shared.add(self._number_of_image[key])
+            for number in {*likeliest, *near[:1]} - shared:
+                if is_same_picture(image, media.load_image(self._source(number))):
+                    shared.add(number)
+
+        sharing = [question for number in sorted(shared) for question in self._questions[number]]
+        if twins := [question for question in sharing if question.images <= shared and is_asked(question)]:
+            return twins[0].id, "image and question"
+        if similar and not shared:
+            return next(filter(is_asked, self._questions[similar[0]])).id, "question, with a similar image"
+        return (sharing[0].id, "image") if sharing else None
+
+    def _source(self, number: int) -> media.MediaSource:
+        position, place = self._places[number]
+        return self._dataset[position]["images"][place]
+
+
+def _rows(dataset: datasets.Dataset, title: str) -> Iterator[Row]:
+    for position in logging.tqdm(range(len(dataset)), desc=title, unit="row", delay=2, leave=False):
+        yield Row(dataset, position)
+
+
+def _identity(row: Row) -> str:
+    record = row.record
+    texts = [*_user_turns(record), record["context"] or "", *sorted(record["choices"])]
+    return digest([[_lines(text) for text in texts], row.media_keys])
+
+
+def _user_turns(record: Record) -> list[str]:
+    return [*(turn["content"] for turn in record["history"] if turn["role"] == "user"), record["question"]]
+
+
+def _lines(text: str) -> list[str]:
+    lines = unicodedata.normalize("NFKC", text).casefold().splitlines()
+    return [words for line in lines if (words := _IGNORED.sub("", _LABEL.sub("", line)))]
+
+
+def _is_same_question(benchmark: list[str], row: list[str]) -> bool:
+    """A chat has its options and its instruction in the question's text, on lines of their own."""
+    runs = (row[start : start + len(benchmark)] for start in range(len(row)))
+    return "".join(benchmark) == "".join(row) or (bool(benchmark) and benchmark in runs)

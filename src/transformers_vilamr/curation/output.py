@@ -1,0 +1,95 @@
+"""Writing each row to the file for its status."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TextIO
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..data.loading import FEATURES
+from ..media.files import MediaSource, open_file
+from . import folder as files
+from .leaks import Leak
+from .rows import NOTE_COLUMNS, Row
+from .summary import CurationSummary
+
+_NOTES = {column: kind for columns in NOTE_COLUMNS.values() for column, kind in columns.items()}
+_FEATURES = datasets.Features(
+    FEATURES
+    | {"images": datasets.List(datasets.Image())}
+    | {column: datasets.Value("float64" if kind is float else "string") for column, kind in _NOTES.items()}
+)
+# A reader holds a whole group in memory.
+_ROWS_PER_GROUP, _MEDIA_BYTES_PER_GROUP = 1000, 32_000_000
+
+
+def write_rows(
+    folder: Path,
+    rows: Iterable[Row],
+    leaks: Mapping[int, list[Leak]],
+    summary: CurationSummary,
+    keep_descriptions: bool,
+) -> None:
+    """The earlier files stay until the new ones are whole. Media are embedded, so the folder needs nothing else."""
+    with contextlib.ExitStack() as stack:
+        partial = {
+            name: stack.enter_context(files.replacing(folder / name))
+            for name in (files.KEPT, files.DROPPED, files.FAILED, files.LEAKS)
+        }
+        writer = stack.enter_context(pq.ParquetWriter(partial.pop(files.KEPT), _FEATURES.arrow_schema))
+        lists = {name: stack.enter_context(path.open("w", encoding="utf-8")) for name, path in partial.items()}
+
+        def kept_cells() -> Iterator[dict[str, Any]]:
+            for row in rows:
+                summary.add(row)
+                for leak in leaks.get(row.position, []):
+                    line = {"id": row.record["id"], **dataclasses.asdict(leak), "removed": leak.removes}
+                    _write_line(lists[files.LEAKS], line)
+                if row.exit:
+                    _write_line(lists[files.DROPPED if row.status == "dropped" else files.FAILED], _explained(row))
+                else:
+                    yield _cells(row) | ({} if keep_descriptions else {"description": None})
+
+        for group in _in_groups(kept_cells()):
+            writer.write_table(pa.Table.from_pylist(group, writer.schema))
+
+
+def _cells(row: Row) -> dict[str, Any]:
+    media = {field: [_embedded(source) for source in row.record[field]] for field in ("images", "audios")}
+    return {**row.record, **media, "tags": json.dumps(row.record["tags"]), **row.note_cells()}
+
+
+def _embedded(source: MediaSource) -> dict[str, Any]:
+    with open_file(source) as file:
+        return {"bytes": file.read(), "path": None}
+
+
+def _in_groups(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    group: list[dict[str, Any]] = []
+    size = 0
+    for row in rows:
+        group.append(row)
+        size += sum(len(cell["bytes"]) for cell in (*row["images"], *row["audios"]))
+        if len(group) == _ROWS_PER_GROUP or size >= _MEDIA_BYTES_PER_GROUP:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _explained(row: Row) -> dict[str, Any]:
+    assert row.exit
+    record = row.record
+    line: dict[str, Any] = {"id": record["id"], "reason": row.exit.reason}
+    line |= {"detail": row.exit.detail, "reply": row.exit.reply}
+    line |= {field: record.get(field) for field in ("source", "question", "choices", "answer", "rationale")}
+    return {name: value for name, value in (line | row.note_cells()).items() if value not in (None, "", [])}
+
+
+def _write_line(file: TextIO, line: dict[str, Any]) -> None:
+    file.write(json.dumps(line, ensure_ascii=False) + "\n")

@@ -1,0 +1,146 @@
+"""
+Taking a row through the steps as far as the saved replies reach.
+
+A row's state is never stored. It follows from the row and the replies, so a restart, a new threshold, a dry run and
+the writing of the output are all the same replay.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import datasets
+from transformers import PreTrainedModel, ProcessorMixin
+
+from ..data.messages import media_parts
+from ..data.tokenization import Message
+from ..generation.endpoint import Endpoint
+from ..generation.fingerprints import digest, model_settings
+from ..generation.turns import Completion
+from .memo import Entry, Memo
+from .prompts import with_reminder
+from .replies import InvalidReply, visible_text
+from .rows import Exit, Row
+from .settings import Settings, Step
+from .steps import CALL_FOR, Call, missing_field
+
+
+@dataclasses.dataclass(eq=False)
+class Labeller:
+    """The model that answers a step's calls."""
+
+    model: PreTrainedModel | Endpoint
+    processor: ProcessorMixin | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, Endpoint) and (isinstance(self.model, str) or self.processor is None):
+            raise ValueError("A model is an `Endpoint`, or a loaded model with its processor.")
+
+    @functools.cached_property
+    def name(self) -> str:
+        name = self.model.model if isinstance(self.model, Endpoint) else self.model.name_or_path
+        # The way to a folder on this disk is nothing to publish.
+        return (Path(name).name if Path(name).is_absolute() else name) or type(self.model).__name__
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        if isinstance(self.model, Endpoint):  # Not its URL, since a long run's server may come back at another.
+            return digest([self.model.model, dict(self.model.extra_body)])
+        return digest([model_settings(self.model, self.processor)])
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenCall(Call):
+    """A call that has no usable reply yet."""
+
+    key: str
+    is_retry: bool
+
+
+@dataclasses.dataclass(kw_only=True)
+class Pipeline:
+    """
+    Attributes:
+        attempt: Names this run, and its restarts after a kill. Only failures of other attempts are tried again.
+        pools: What the user's rule says, by position.
+        removed: The rows that the leak check removes, by position.
+    """
+
+    dataset: datasets.Dataset
+    settings: Settings
+    labellers: Mapping[Step, Labeller]
+    memo: Memo
+    attempt: str
+    pools: Sequence[str | None]
+    removed: Mapping[int, Exit]
+
+    def start(self, position: int) -> Row:
+        row = Row(self.dataset, position)
+        row.exit = self.removed.get(position) or missing_field(row.record, self.settings)
+        if self.pools and self.pools[position]:
+            row.record["pool"] = self.pools[position]
+            row.notes.pop("group", None)
+        return row
+
+    def advance(self, row: Row) -> OpenCall | None:
+        """Apply the saved replies, and give the call that the row needs next. None once it has reached its end."""
+        while not row.exit and row.steps_done < len(self.settings.steps):
+            call = CALL_FOR[self.settings.steps[row.steps_done]](row, self.settings)
+            if call and (open_call := self._replay(call, row)):
+                return open_call
+            row.steps_done += 1
+        return None
+
+    def finished_rows(self) -> Iterator[Row]:
+        for position in range(len(self.dataset)):
+            row = self.start(position)
+            if self.advance(row):
+                raise ValueError(f"{row.name}: its image or clip changed during the run. Run the same command again.")
+            yield row
+
+    def save(self, call: OpenCall, row: Row, result: Completion | Exception) -> Exit | None:
+        """Keep the result of a call, and take the row past it. Gives the failure, if it is one."""
+        entry: Entry = {"row": row.record["id"], "step": call.step, "model": self.labellers[call.step].name}
+        if isinstance(result, Exception):
+            entry["error"] = _encodable(str(result).removeprefix(f"{row.name}: "))
+        else:
+            entry |= {"text": _encodable(result.text), "cut_off": result.finish_reason == "length"}
+        self.memo.put(call.key, entry | {"attempt": self.attempt})
+        failure = self._apply(call, row, entry)
+        row.exit = row.exit or failure
+        row.steps_done += 1
+        return failure
+
+    def _replay(self, call: Call, row: Row) -> OpenCall | None:
+        media_keys = row.media_keys if media_parts(call.messages) else []
+        key = digest([self.labellers[call.step].fingerprint, call.step, _texts(call.messages), media_keys])
+        if (entry := self.memo.get(key)) is None:
+            return OpenCall(call.step, call.messages, call.apply, key, is_retry=False)
+        if (failure := self._apply(call, row, entry)) is None:
+            return None
+        if entry["attempt"] == self.attempt:
+            row.exit = failure
+            return None
+        messages = with_reminder(call.messages, failure.detail) if failure.reply is not None else call.messages
+        return OpenCall(call.step, messages, call.apply, key, is_retry=True)
+
+    def _apply(self, call: Call, row: Row, entry: Entry) -> Exit | None:
+        if "error" in entry:
+            return Exit("failed", f"{call.step}: no reply", entry["error"])
+        try:
+            call.apply(visible_text(entry["text"], entry["cut_off"]))
+        except InvalidReply as problem:
+            kind = "reply cut off" if entry["cut_off"] else "invalid reply"
+            return Exit("failed", f"{call.step}: {kind}", str(problem), entry["text"])
+        row.notes.setdefault(call.step, {})[f"{call.step}_model"] = self.labellers[call.step].name
+        return None
+
+
+def _texts(messages: list[Message]) -> list[list[str]]:
+    return [[message["role"], *(part.get("text") for part in message["content"])] for message in messages]
+
+
+def _encodable(text: str) -> str:
+    """A server may send half of a surrogate pair, which the output could not hold."""
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,65 @@
+"""A row on its way through the steps."""
+
+import dataclasses
+import functools
+from typing import Any, Literal
+
+import datasets
+
+from .. import media
+from ..data.loading import row_numbers
+from ..data.problems import row_name
+from ..data.record import Record, to_record
+from .replies import CRITERIA
+from .settings import Step
+
+Status = Literal["kept", "dropped", "failed"]
+
+# The columns that each step adds beside the record's fields, with their types.
+NOTE_COLUMNS: dict[Step, dict[str, type]] = {
+    "describe": {"describe_model": str},
+    "rewrite": {"original_rationale": str, "rewrite_model": str},
+    "verify": {**dict.fromkeys(CRITERIA, float), "mean_score": float, "verify_model": str},
+    "group": {"task_type": str, "group_model": str},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Exit:
+    """Why a row is not kept. Rows are counted by `reason`, and `detail` is particular to this one."""
+
+    status: Status
+    reason: str
+    detail: str = ""
+    reply: str | None = None  # The one that was of no use.
+
+
+class Row:
+    def __init__(self, dataset: datasets.Dataset, position: int) -> None:
+        self.position = position
+        self.record: Record = to_record(dataset[position], position)
+        self.name = row_name(position, self.record["id"], row_numbers(dataset)[position])
+        self.notes = _take_earlier_notes(self.record["tags"])
+        self.steps_done = 0
+        self.exit: Exit | None = None
+
+    @property
+    def status(self) -> Status:
+        return self.exit.status if self.exit else "kept"
+
+    @functools.cached_property
+    def media_keys(self) -> list[str]:
+        """Of the images, and then of the clips."""
+        return [media.content_key(source) for source in (*self.record["images"], *self.record["audios"])]
+
+    def note_cells(self) -> dict[str, Any]:
+        return {column: value for notes in self.notes.values() for column, value in notes.items()}
+
+
+def _take_earlier_notes(tags: dict[str, str]) -> dict[Step, dict[str, Any]]:
+    """When a curated set is read again, its added columns arrive as tags."""
+    return {
+        step: {column: kind(tags.pop(column)) for column, kind in columns.items() if column in tags}
+        for step, columns in NOTE_COLUMNS.items()
+        if f"{step}_model" in tags
+    }
