@@ -10,7 +10,7 @@ from transformers.utils import PROCESSOR_NAME, find_adapter_config_file, has_fil
 
 from ..hardware import default_device, default_dtype
 from .graft import graft
-from .parts import Name, load_complete
+from .parts import Name, check_options, load_complete
 
 BASE_FOLDER, ADAPTER_FOLDER = "base", "adapter"
 
@@ -32,8 +32,7 @@ def load_pretrained(
 
     if image_processor_options:
         image_processor = processor.image_processor
-        if unknown := sorted(image_processor_options.keys() - image_processor.valid_kwargs.__annotations__.keys()):
-            raise ValueError(f"{type(image_processor).__name__} has no option `{unknown[0]}`.")
+        check_options(image_processor_options, image_processor.valid_kwargs.__annotations__, type(image_processor))
         processor.image_processor = type(image_processor).from_dict(image_processor.to_dict() | image_processor_options)
     return model, processor
 

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -60,12 +61,15 @@ def load_complete(auto_class: Any, name: Name, **kwargs: Any) -> PreTrainedModel
 
 
 def check_config_options(options: dict[str, Any]) -> None:
-    """Refuse a misspelt option, which a Transformers config would keep and ignore."""
-    known = [field.name for field in dataclasses.fields(ViLaMRConfig)]
+    check_options(options, [field.name for field in dataclasses.fields(ViLaMRConfig)], ViLaMRConfig)
+
+
+def check_options(options: dict[str, Any], known: Collection[str], owner: type) -> None:
+    """Refuse a misspelt option, which Transformers would keep and ignore."""
     for option in options:
         if option not in known:
             [nearest] = difflib.get_close_matches(option, known, n=1, cutoff=0)
-            raise ValueError(f"`{option}` is not an option of `ViLaMRConfig`. Did you mean `{nearest}`?")
+            raise ValueError(f"`{option}` is not an option of `{owner.__name__}`. Did you mean `{nearest}`?")
 
 
 def join_parts(

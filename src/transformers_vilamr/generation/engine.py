@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+from typing import NamedTuple
 
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
@@ -10,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from ..data.media_inputs import concatenate
 from ..data.tokenization import Message
 from ..hardware import free_memory
+from .cpu_attention import fast_vision_attention
 from .drafts import Drafter
 from .key_values import CachedAttention, KeyValueCache, Span
 from .local import LocalModel
@@ -18,14 +20,18 @@ from .rows import Row
 from .sampling import TokenChooser
 from .turns import TurnQueue
 from .unpadded import as_position_ids, delegated_attention
-from .vision_attention import fast_vision_attention
 
-# `max_rows`: more rows no longer make a token cheaper. `prompt_tokens`: the same for reading prompts.
-# `step_cost`: what a step costs before its first token, counted in tokens.
-# `least_probability`: of any draft. On a CPU, a step of several tokens costs a lone row 1.4 times a step of one.
-_Limits = collections.namedtuple("_Limits", ["max_rows", "prompt_tokens", "step_cost", "least_probability"])
-_CPU_LIMITS = _Limits(max_rows=64, prompt_tokens=256, step_cost=40, least_probability=0.4)
-_ACCELERATOR_LIMITS = _Limits(max_rows=256, prompt_tokens=4096, step_cost=400, least_probability=0.05)
+
+class _Limits(NamedTuple):
+    max_rows: int  # More rows no longer make a token cheaper.
+    prompt_tokens: int  # The same for reading prompts.
+    new_media: int  # The same for encoding. A CPU is fastest while one image's activations stay in its cache.
+    step_cost: int  # What a step costs before its first token, counted in tokens.
+    least_probability: float  # Of any draft. On a CPU, a lone row's step of several tokens costs 1.4 steps of one.
+
+
+_CPU_LIMITS = _Limits(max_rows=64, prompt_tokens=256, new_media=1, step_cost=40, least_probability=0.4)
+_ACCELERATOR_LIMITS = _Limits(max_rows=256, prompt_tokens=4096, new_media=64, step_cost=400, least_probability=0.05)
 # The rest is for the cache's growth, the contexts that wait for their follow-ups, and the activations.
 _CACHE_SHARE_OF_MEMORY = 0.6
 
@@ -74,8 +80,8 @@ class Engine:
         # A placeholder that a model generated would be mistaken for part of a new row's image.
         if any(row.ids[-1] in self.placeholders for row in self.running):
             return
-        prompt_tokens = 0
-        while len(self.running) < self.max_rows and prompt_tokens < self.limits.prompt_tokens:
+        prompt_tokens, new_media = self.limits.prompt_tokens, self.limits.new_media
+        while len(self.running) < self.max_rows and prompt_tokens > 0 and new_media > 0:
             if not self.waiting:
                 if (turn := queue.pop()) is None:
                     return
@@ -94,7 +100,8 @@ class Engine:
             row.context = row.turn.context = None  # The last follow-up to start frees the snapshot.
             if self.drafter:
                 self.drafter.learn(row.ids[: row.prompt_length], row.num_cached, generated=False)
-            prompt_tokens += row.prompt_length - row.num_cached
+            prompt_tokens -= row.prompt_length - row.num_cached
+            new_media -= len(row.unread_media())
 
     def _step(self) -> None:
         rows = self.running

@@ -6,8 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional as F
 
+from .cpu_attention import unfused_attention
+
 # Growing copies the cache, so it happens once in this many tokens.
 _GROWTH = 128
+# With fewer queries, reading the keys takes the time. With more scores, they leave the processor's cache.
+_FEWEST_UNFUSED_QUERIES, _MOST_UNFUSED_SCORES = 12, 4_000_000
 
 # One row's keys and values: for each layer, (2, heads, tokens, head size).
 Snapshot = list[torch.Tensor]
@@ -81,7 +85,12 @@ class _Block:
             query = query[self.query_index]
         # Heads that share their keys become more queries of one head, so the keys are not repeated.
         query = query.reshape(rows, -1, key_heads, groups, head_size).transpose(1, 2).flatten(2, 3)
-        output = F.scaled_dot_product_attention(query, keys, values, self._causal_mask(query, groups), scale=scale)
+        mask = self._causal_mask(query, groups)
+        is_unfused = query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] >= _FEWEST_UNFUSED_QUERIES
+        if is_unfused and mask.numel() * key_heads <= _MOST_UNFUSED_SCORES:
+            output = unfused_attention(query, keys, values, mask, scale=scale)
+        else:
+            output = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
         output = output.unflatten(2, (-1, groups)).transpose(1, 2).reshape(-1, key_heads * groups, head_size)
         return output[self.real_index] if self.is_padded else output
 

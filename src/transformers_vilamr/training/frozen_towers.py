@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, ProcessorMixin
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ..data.media_inputs import Tensors, concatenate
-from ..generation.vision_attention import fast_vision_attention
+from ..generation.cpu_attention import fast_vision_attention
 from .feature_cache import FeatureCache
 from .trainable import find_towers, has_connector
 

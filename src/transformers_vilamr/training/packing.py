@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from ..data.tokenization import common_prefix_length
+from ..generation.cpu_attention import unfused_attention
 
 # Unfused attention keeps its weights for the backward pass, and those grow with the square of the length.
 _LONGEST_UNFUSED = 1024
@@ -90,7 +91,7 @@ class PackedAttention:
         def attend(queries: torch.Tensor, keys: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
             inputs = gather(query, queries), gather(key, keys, groups), gather(value, keys, groups)
             if query.is_cpu and query.dtype == torch.bfloat16 and keys.shape[1] <= _LONGEST_UNFUSED:
-                output = _unfused_attention(*inputs, mask, dropout, scale)
+                output = unfused_attention(*inputs, _as_bias(mask, query, keys.shape[1]), dropout, scale=scale)
             else:
                 output = F.scaled_dot_product_attention(*inputs, mask, dropout, is_causal=mask is None, scale=scale)
             return output.transpose(1, 2).flatten(0, 1)
@@ -101,17 +102,7 @@ class PackedAttention:
         return outputs.index_select(0, self.output_index).unsqueeze(0)
 
 
-def _unfused_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None,
-    dropout: float,
-    scale: float | None,
-) -> torch.Tensor:
-    """PyTorch's fused CPU kernel gains nothing from bfloat16, so two plain products take half its time."""
-    if mask is None:
-        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
-    scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.transpose(2, 3)
-    scores += query.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)
-    return F.dropout(scores.softmax(-1), dropout) @ value
+def _as_bias(mask: torch.Tensor | None, like: torch.Tensor, length: int) -> torch.Tensor:
+    """No mask means causal."""
+    mask = torch.ones(length, length, dtype=torch.bool).tril() if mask is None else mask
+    return like.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)

@@ -1,0 +1,30 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+from transformers_vilamr.generation.key_values import CachedAttention, KeyValueCache, Span
+from transformers_vilamr.hardware import default_device
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
+@pytest.mark.parametrize("new_tokens", [(1, 1, 1), (1, 9, 3)])
+def test_a_step_of_uneven_rows_equals_causal_attention_over_each_row(dtype, tolerance, new_tokens):
+    torch.manual_seed(0)
+    device, cache, prompts = default_device(), KeyValueCache(), (20, 5, 11)
+    rows = [
+        [torch.randn(1, heads, prompt + new, 16).to(device, dtype) for heads in (6, 2, 2)]
+        for prompt, new in zip(prompts, new_tokens, strict=True)
+    ]
+
+    def step(spans):
+        fed = [[part.narrow(2, s.start, s.count) for part in row] for row, s in zip(rows, spans, strict=True)]
+        query, key, value = (torch.cat(parts, dim=2) for parts in zip(*fed, strict=True))
+        return CachedAttention(cache, [spans], device)(0, query, key, value, 0.2, 0.0)
+
+    step([Span(0, prompt) for prompt in prompts])
+    output = step([Span(prompt, new) for prompt, new in zip(prompts, new_tokens, strict=True)])
+
+    options = {"is_causal": True, "scale": 0.2, "enable_gqa": True}
+    whole = [F.scaled_dot_product_attention(*(part.float() for part in row), **options) for row in rows]
+    expected = torch.cat([row[:, :, prompt:] for row, prompt in zip(whole, prompts, strict=True)], dim=2)
+    torch.testing.assert_close(output.float(), expected.transpose(1, 2), atol=tolerance, rtol=tolerance)
