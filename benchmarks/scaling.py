@@ -2,9 +2,11 @@
 How time and memory grow with the number of rows, on a tiny model so that its weights do not count.
 
     python benchmarks/scaling.py prepare 266000 2660000
+    python benchmarks/scaling.py check 100000 1000000
     python benchmarks/scaling.py generate 100 1000
 
 `prepare` reads a JSON Lines file and makes a trainer, with all its checks. Two rows share each small JPEG.
+`check` only reads the same file and makes the checks that need no model.
 `generate` answers with Chain-of-Description, one image a row.
 """
 
@@ -19,6 +21,7 @@ from measuring import Measurement, in_own_process, measured, print_setting
 from PIL import Image
 
 import transformers_vilamr as vilamr
+from transformers_vilamr.data.checking import check_examples
 
 
 def write_rows(folder: Path, count: int, rows_per_image: int) -> Path:
@@ -43,6 +46,12 @@ def prepare(path: Path) -> Measurement:
     return measurement
 
 
+def check(path: Path) -> Measurement:
+    with measured() as measurement:
+        check_examples(vilamr.load_examples(path))
+    return measurement
+
+
 def generate(path: Path) -> Measurement:
     model, processor = workloads.load("tiny")
     with measured() as measurement:
@@ -54,10 +63,11 @@ def generate(path: Path) -> Measurement:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("job", choices=["prepare", "generate"])
+    jobs = {"prepare": (prepare, 2), "check": (check, 2), "generate": (generate, 1)}
+    parser.add_argument("job", choices=jobs)
     parser.add_argument("counts", type=int, nargs="+")
     arguments = parser.parse_args()
-    job, rows_per_image = (prepare, 2) if arguments.job == "prepare" else (generate, 1)
+    job, rows_per_image = jobs[arguments.job]
     print_setting()
     for count in arguments.counts:
         with tempfile.TemporaryDirectory() as folder:

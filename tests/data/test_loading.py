@@ -89,7 +89,7 @@ def test_a_bad_row_is_named_with_its_cause(row, message):
         (b'[\n{"question": "a"},\n{"question" "b"}]', "not valid JSON at line 3"),
         ('{"question": "Größe"}'.encode("cp1252"), "not Unicode text"),
         (b"[" * 100_000, "nested too deeply"),
-        (b'["a"]', "Row 1 is a str"),
+        (b'["a"]', "Row 1: it is a str"),
     ],
     ids=range(6),
 )

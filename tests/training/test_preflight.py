@@ -50,7 +50,7 @@ def test_a_row_is_never_cut(assembled, tmp_path):
 def test_ratios_need_pools_in_every_row(assembled, tmp_path):
     with pytest.raises(ValueError, match="no row has a `pool`"):
         make_trainer(*assembled, tmp_path, [GOOD], reasoning_ratios=[0.5])
-    with pytest.raises(ValueError, match="Row 13 has the `pool` None"):
+    with pytest.raises(ValueError, match="Row 13: it has no `pool`"):
         make_trainer(*assembled, tmp_path, [*pooled_rows(), GOOD])
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion")
+CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion")
 _LLAVA_ROLES = {"human": "user", "gpt": "assistant"}
 _IMAGE_KEYS = ("image", "path", "url", "bytes")
 
@@ -13,13 +13,12 @@ _Turn = tuple[str, list[str | None]]
 
 
 def is_chat(fields: Mapping[str, Any]) -> bool:
-    return "question" not in fields and any(column in fields for column in _CHAT_COLUMNS)
+    return "question" not in fields and any(column in fields for column in CHAT_COLUMNS)
 
 
 def chat_to_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """The last exchange becomes the question and the answer, word for word, and earlier ones the history."""
     images = fields.get("images", [])
-    images = list(images) if isinstance(images, list | tuple) else [images]
     if "conversations" in fields:
         turns = _read_llava(_as_messages(fields["conversations"], "user"))
         untrained = 0

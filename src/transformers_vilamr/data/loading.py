@@ -1,21 +1,27 @@
 """Users' files and data sets, read into a `datasets.Dataset` of records."""
 
-import dataclasses
-import itertools
+import array
+import functools
 import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
 from datasets.fingerprint import get_temporary_cache_files_directory
+from transformers import logging
 
 from .. import media
-from .chats import is_chat
-from .record import Record, row_name, to_record
+from .columns import ColumnMap, Mapped, check_mapping
+from .garbage import without_full_collections
+from .problems import FieldError, Problems
+from .record import read_record
+from .tables import open_table
+from .tables.arrow import choose_split, iterate_rows
+from .tables.table import NumberedRow, Table, plain_name
 
 _TEXT = datasets.Value("string")
 FEATURES = datasets.Features(
@@ -37,117 +43,141 @@ FEATURES = datasets.Features(
     source=_TEXT,
     tags=datasets.Json(),
 )
-# Few enough that rows with embedded photographs fit in memory, and in Arrow's 2 GB for a chunk.
-_ROWS_PER_CHUNK = 128
-# Of the data sets that were read here, and so need no second reading. Any change gives a data set a new one.
-_loaded_fingerprints: set[str] = set()
+# A chunk ends at either, so that rows with embedded photographs fit in memory, and in Arrow's 2 GB.
+_ROWS_PER_CHUNK = 1024
+_BYTES_PER_CHUNK = 64_000_000
+# By the fingerprints of the data sets that were read here, and so need no second reading. Any change gives a new one.
+_row_numbers: dict[str, Sequence[int]] = {}
 
 
 def load_examples(
     source: str | os.PathLike[str] | datasets.Dataset | Iterable[dict[str, Any]],
     media_root: str | os.PathLike[str] | None = None,
+    *,
+    columns: ColumnMap | None = None,
+    config: str | None = None,
+    split: str | None = None,
+    encoding: str | None = None,
+    allow_urls: bool = False,
 ) -> datasets.Dataset:
     """
     Read records, TRL's conversational rows or LLaVA's `conversations` into a data set of records.
 
     Args:
-        source: A JSON or JSON Lines file, a `datasets.Dataset`, or the rows themselves.
-        media_root: Where relative paths start. Defaults to the file's folder, or else to the working directory.
+        source: A JSON, JSON Lines, CSV, TSV, xlsx or Parquet file, a data set's folder, a Hub id, a
+            `datasets.Dataset`, or the rows themselves.
+        media_root: Where relative paths start. Defaults to the data's folder, or else to the working directory.
+        columns: Your column for a field, as in `{"question": "Frage", "choices": ["Eins", "Zwei"]}`.
+        config: The configuration of a data set on the Hub.
+        split: The split of a data set, or the sheet of a workbook.
+        encoding: Of a text file. By default it is detected.
+        allow_urls: Download the media that rows name by URL. Otherwise a URL is an error.
     """
+    mapped = check_mapping(columns)
     if isinstance(source, datasets.DatasetDict):
-        raise ValueError(f"This is a `DatasetDict`. Choose one of its splits: {', '.join(map(str, source))}.")
-    if isinstance(source, datasets.Dataset) and source._fingerprint in _loaded_fingerprints:
-        return source
+        source, split = choose_split(source, split, "This `DatasetDict`"), None
     if isinstance(source, str | os.PathLike):
-        name, rows, folder = f"'{source}'", _read_json(Path(source)), Path(source).parent
+        table = open_table(source, config=config, split=split, encoding=encoding, columns=dict(mapped))
+        path = Path(source).expanduser()
+        name, folder = f"'{source}'", path.parent if path.is_file() else path if path.is_dir() else Path()
     else:
-        name, rows, folder = "The data", iterate_rows(source), Path()
-    records = _with_unique_ids(rows, Path(media_root or folder).absolute())
+        rows = source.to_dict("records") if hasattr(source, "iterrows") else source  # type: ignore[union-attr]
+        name, table, folder = "The data", Table(enumerate(iterate_rows(rows), 1)), Path()
+    if unused := [
+        option for option, value in (("config", config), ("split", split)) if value and option not in table.parts
+    ]:
+        raise ValueError(f"{name} is a single table, so it has no `{unused[0]}` to choose. Leave that out.")
+    if isinstance(source, datasets.Dataset) and source._fingerprint in _row_numbers and not mapped:
+        return source
 
-    # A mapped file, so that memory does not grow with the data. `datasets` removes it at exit.
-    path = Path(get_temporary_cache_files_directory(), f"records-{uuid.uuid4().hex}.arrow")
-    schema = FEATURES.arrow_schema
-    is_empty = True
-    with pa.ipc.new_stream(path, schema) as writer:
-        while chunk := [_to_cells(record) for record in itertools.islice(records, _ROWS_PER_CHUNK)]:
-            writer.write_table(pa.Table.from_pylist(chunk, schema))
-            is_empty = False
-    if is_empty:
+    reader = _Reader(str(Path(media_root or folder).expanduser().absolute()), mapped, table.is_sheet, allow_urls)
+    with logging.tqdm(table.rows, desc="Reading rows", unit=" rows", delay=5, leave=False) as numbered_rows:
+        dataset = _to_dataset(reader.read(numbered_rows))
+    if dataset is None:
         raise ValueError(f"{name} has no rows.")
-    dataset = datasets.Dataset.from_file(str(path))
-    _loaded_fingerprints.add(dataset._fingerprint)
+    if reader.unseen_columns:
+        raise ValueError(f"{name} has no column `{min(reader.unseen_columns)}`. It has: {reader.seen_columns()}.")
+    if table.has_pictures and not reader.has_media:
+        raise ValueError(f"{name} has pasted pictures, which are not read. Put their files' names in a column `image`.")
+    reader.problems.raise_if_any("cannot be read", dataset)
+    _row_numbers[dataset._fingerprint] = reader.problems.row_numbers
     return dataset
 
 
-def iterate_rows(rows: datasets.Dataset | Iterable[Any]) -> Iterator[Any]:
-    """Rows with their media left as files: `datasets` would decode every image, and lose its transparency."""
-    if not isinstance(rows, datasets.Dataset) or rows.format["type"] == "custom":
-        return iter(rows)
-    features = datasets.Features(_without_media_decoding(rows.features))
-    chunks = rows.with_format("arrow").iter(_ROWS_PER_CHUNK)
-    return (features.decode_example(row) for chunk in chunks for row in chunk.to_pylist())
+def row_numbers(dataset: datasets.Dataset) -> Sequence[int]:
+    """Each row's number in the file that it was loaded from, or else its place, counting from 1."""
+    return _row_numbers.get(dataset._fingerprint) or range(1, len(dataset) + 1)
 
 
-def _without_media_decoding(feature: Any) -> Any:
-    if isinstance(feature, datasets.Image | datasets.Audio):
-        return dataclasses.replace(feature, decode=False)
-    if isinstance(feature, datasets.List | datasets.LargeList):
-        return datasets.List(_without_media_decoding(feature.feature))
-    if isinstance(feature, dict):
-        return {name: _without_media_decoding(child) for name, child in feature.items()}
-    return feature
+class _Reader:
+    """Turns rows into Arrow's cells. A bad row is noted and kept, so that one pass finds every problem."""
+
+    def __init__(self, root: str, mapped: Mapped, is_sheet: bool, allow_urls: bool) -> None:
+        self.root, self.mapped, self.is_sheet = root, mapped, is_sheet
+        # Neighbouring rows often share an image.
+        self._fetch = functools.lru_cache(maxsize=8)(media.fetch) if allow_urls else None
+        self._numbers = array.array("q")
+        self._columns: dict[str, None] = {}
+        self.problems = Problems(self._numbers)
+        self.unseen_columns = {column for column, _ in mapped}
+        self.has_media = False
+
+    def read(self, rows: Iterable[NumberedRow]) -> Iterator[dict[str, Any]]:
+        first_use: dict[str, int] = {}
+        for position, (number, row) in enumerate(rows):
+            self._numbers.append(number)
+            if self.unseen_columns and isinstance(row, dict):
+                self._columns |= dict.fromkeys(map(str, row))
+                self.unseen_columns -= set(map(plain_name, row))
+            record, problems, is_chat = read_record(row, position, self.root, self.mapped, self.is_sheet)
+            cells: dict[str, Any] = {**record, "tags": json.dumps(record["tags"]) if record["tags"] else "{}"}
+            if is_chat and cells["id"] in first_use:  # LLaVA's files number the images, not the rows.
+                cells["id"] += f"#{position + 1}"
+            if (first := first_use.setdefault(cells["id"], number)) != number:
+                problems.append(FieldError(f"it has the same id as row {first}. Make each `id` unique.", "id"))
+            for field in ("images", "audios"):
+                try:
+                    cells[field] = [self._to_cell(source, field) for source in cells[field]]
+                except ValueError as error:
+                    cells[field] = []
+                    problems.append(FieldError(f"in `{field}`, {error}", field))
+            for problem in problems:
+                self.problems.add(position, cells["id"], problem)
+            yield cells
+
+    def seen_columns(self) -> str:
+        return f"{', '.join(self._columns):.500}"
+
+    def _to_cell(self, source: Any, field: str) -> dict[str, Any]:
+        self.has_media = True
+        if media.is_url(source):
+            if self._fetch is None:
+                raise ValueError(f"{media.name_of(source)} is a URL. To download it, pass `allow_urls` (--allow-urls).")
+            source = self._fetch(source)
+        if isinstance(source, str):
+            return {"bytes": None, "path": source}
+        if field == "audios" and not isinstance(source, bytes | dict):
+            media.read_audio(source)  # It names what is missing. `to_bytes` would take the samples for an image.
+        return {"bytes": source if isinstance(source, bytes) else media.to_bytes(source), "path": None}
 
 
-def _read_json(path: Path) -> Iterator[Any]:
-    """A list of rows, or one row a line. The content tells which, since people name both `.json`."""
-    if not path.is_file():
-        raise FileNotFoundError(f"'{path}' does not exist, or is not a file.")
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    lines_before = 0
-    try:
-        with path.open(encoding=encoding) as lines:
-            for line in lines:
-                if line.lstrip().startswith("["):
-                    yield from json.loads(line + lines.read())
-                elif line.strip():
-                    yield json.loads(line.rstrip())
-                lines_before += 1
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"'{path}' is not valid JSON at line {lines_before + error.lineno}: {error.msg}. "
-            "It must hold a list of rows, or one row a line."
-        ) from None
-    except UnicodeDecodeError:
-        raise ValueError(f"'{path}' is not Unicode text. Save it as JSON or JSON Lines in UTF-8.") from None
-    except RecursionError:
-        raise ValueError(f"'{path}' is nested too deeply, from line {lines_before + 1}.") from None
+@without_full_collections()
+def _to_dataset(rows: Iterator[dict[str, Any]]) -> datasets.Dataset | None:
+    """In a mapped file, so that memory does not grow with the data. `datasets` removes it at exit."""
+    path = Path(get_temporary_cache_files_directory(), f"records-{uuid.uuid4().hex}.arrow")
+    schema, is_empty = FEATURES.arrow_schema, True
+    with pa.ipc.new_stream(path, schema) as writer:
+        while chunk := list(_next_chunk(rows)):
+            writer.write_table(pa.Table.from_pylist(chunk, schema))
+            is_empty = False
+    return None if is_empty else datasets.Dataset.from_file(str(path))
 
 
-def _with_unique_ids(rows: Iterator[Any], root: Path) -> Iterator[Record]:
-    first_use: dict[str, int] = {}
-    for position, row in enumerate(rows):
-        record = to_record(row, position, root)
-        if record["id"] in first_use and is_chat(row):  # LLaVA's files number the images, not the rows.
-            record["id"] += f"#{position + 1}"
-        if (first := first_use.setdefault(record["id"], position)) != position:
-            raise ValueError(
-                f"{row_name(position, record['id'])} has the same id as row {first + 1}. "
-                "Make the ids unique, or leave them out."
-            )
-        yield record
-
-
-def _to_cells(record: Record) -> dict[str, Any]:
-    return {
-        **record,
-        "images": [_to_cell(source) for source in record["images"]],
-        "audios": [_to_cell(source) for source in record["audios"]],
-        "tags": json.dumps(record["tags"]),
-    }
-
-
-def _to_cell(source: media.MediaSource) -> dict[str, Any]:
-    if isinstance(source, str):
-        return {"bytes": None, "path": source}
-    return {"bytes": source if isinstance(source, bytes) else media.to_bytes(source), "path": None}
+def _next_chunk(rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    embedded = 0
+    for count, row in enumerate(rows, 1):
+        yield row
+        for cell in row["images"] + row["audios"]:
+            embedded += len(cell["bytes"] or b"")
+        if count == _ROWS_PER_CHUNK or embedded > _BYTES_PER_CHUNK:
+            return

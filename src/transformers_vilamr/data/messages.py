@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .answers import extract_choice
+from .problems import FieldError
 from .prompts import Prompts
 from .record import LETTERS, Record
 from .tokenization import Message
@@ -33,14 +34,14 @@ def to_training_messages(record: Record, prompts: Prompts) -> list[Message]:
     """The chat with the replies to learn. A row with a description and no question teaches describing alone."""
     description, rationale, answer = record["description"], record["rationale"], record["answer"]
     if description and not has_media(record):
-        raise ValueError("it has a `description`, but no image or audio to describe.")
+        raise FieldError("it has a `description`, but no image or audio to describe.", "images")
     if description and not record["question"] and answer is None and rationale is None:
         return [*description_request(record, prompts), _message("assistant", description)]
     if answer is None:
-        raise ValueError("it has no `answer`, so there is nothing to train on.")
+        raise FieldError("it has no `answer`, so there is nothing to train on.", "answer")
     # A chat, which has no instruction, may show an image without a word.
     if not record["question"].strip() and not (has_media(record) and record["instruction"] is not None):
-        raise ValueError("it has no `question`. A caption without one goes in `description`.")
+        raise FieldError("it has no `question`. A caption without one goes in `description`.", "question")
     reply = rationale + _conclusion(answer, record, prompts) if rationale else answer
     messages = to_messages(record, prompts, reason=rationale is not None, description=description)
     return [*messages, _message("assistant", reply)]

@@ -1,24 +1,27 @@
 """One pass over the rows before the first step: it refuses bad ones, and gathers what the samplers need."""
 
+import array
 import collections
+import copy
 import dataclasses
+import math
 import sys
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, MutableSequence, Sequence
 
 import datasets
 import xxhash
-from transformers import logging
 
-from .. import media
-from ..data.loading import iterate_rows
-from ..data.media_inputs import MediaProcessor, PreparedMedium
+from ..data.checking import ImageFacts, checked_rows
+from ..data.garbage import without_full_collections
+from ..data.loading import row_numbers
+from ..data.media_inputs import MediaProcessor
 from ..data.messages import media_parts
+from ..data.problems import FieldError, Problems
 from ..data.prompts import Strategy
-from ..data.record import UNDERSTANDING, Record, row_name
+from ..data.record import REASONING, UNDERSTANDING, Record
 from ..data.tokenization import Message
 from .labels import Labeller
 
-_PROBLEMS_SHOWN = 10
 _BYTES_PER_TOKEN = 4
 # For pieces that a tokenizer adds at the edges of a text, and for a closing stop token.
 _SLACK_TOKENS = 4
@@ -28,14 +31,20 @@ _SLACK_TOKENS = 4
 class DataSummary:
     pools: list[str | None]
     image_keys: list[tuple[str, ...]]  # Of each row's images, by content.
-    estimated_lengths: list[int]
+    estimated_lengths: MutableSequence[int]
     strategy: Strategy  # The one that most questions teach.
     sources: collections.Counter[str | None]
     fingerprint: str
+    row_numbers: Sequence[int]
 
     @property
     def group_keys(self) -> list[Hashable]:
         return [keys or None for keys in self.image_keys]
+
+    def find_missing_pools(self, problems: Problems) -> None:
+        message = f"it has no `pool`, but other rows do. Set it to '{UNDERSTANDING}' or '{REASONING}'."
+        for position in (position for position, pool in enumerate(self.pools) if pool is None):
+            problems.add(position, None, FieldError(message, "pool"))
 
 
 def taught_strategy(record: Record) -> Strategy:
@@ -46,16 +55,24 @@ def taught_strategy(record: Record) -> Strategy:
 def check_rows(
     dataset: datasets.Dataset, labeller: Labeller, images: MediaProcessor, max_length: int | None
 ) -> DataSummary:
-    checker = _RowChecker(labeller, images, max_length)
-    summary = DataSummary([], [], [], "direct", collections.Counter(), "")
+    problems = Problems(row_numbers(dataset))
+    summary = summarize_rows(dataset, RowMeasurer(labeller, images, max_length), problems)
+    problems.raise_if_any("cannot be trained on")
+    return summary
+
+
+@without_full_collections()
+def summarize_rows(dataset: datasets.Dataset, measurer: "RowMeasurer", problems: Problems) -> DataSummary:
+    """It has an entry for every row, also for those that it adds to `problems`."""
+    summary = DataSummary([], [], array.array("q"), "direct", collections.Counter(), "", problems.row_numbers)
     strategies: dict[bool, collections.Counter[Strategy]] = collections.defaultdict(collections.Counter)
-    digest, problems = xxhash.xxh3_128(), []
-    for index, record in enumerate(_with_progress(iterate_rows(dataset), len(dataset))):
+    digest = xxhash.xxh3_128()
+    for position, (record, images) in enumerate(checked_rows(dataset, problems)):
         try:
-            keys, length, text = checker.check(record)
+            keys, length, text = measurer.estimate(record, images)
         except ValueError as error:
-            problems.append(f"{row_name(index, record['id'])}: {error}")
-            continue
+            problems.add(position, record["id"], error)
+            keys, length, text = (), 0, b""
         summary.pools.append(record["pool"] and sys.intern(record["pool"]))
         summary.image_keys.append(keys)
         summary.estimated_lengths.append(length)
@@ -64,54 +81,49 @@ def check_rows(
             strategies[record["pool"] == UNDERSTANDING][taught_strategy(record)] += 1
         digest.update(f"{record['pool']}{keys}".encode() + text)
 
-    if problems:
-        count = f"{len(problems):,} rows cannot be trained on. " if len(problems) > 1 else ""
-        rest = [f"And {len(problems) - _PROBLEMS_SHOWN:,} more."] if len(problems) > _PROBLEMS_SHOWN else []
-        raise ValueError(count + " ".join([*problems[:_PROBLEMS_SHOWN], *rest]))
     # The rounds end on reasoning rows, so those say what the model is for.
     [(summary.strategy, _)] = (strategies[False] or strategies[True] or collections.Counter(["cod"])).most_common(1)
     summary.fingerprint = digest.hexdigest()
     return summary
 
 
-def _with_progress(rows: Iterable[Record], total: int) -> Iterator[Record]:
-    return iter(logging.tqdm(rows, total=total, desc="Checking rows", delay=5, leave=False))
-
-
-class _RowChecker:
+class RowMeasurer:
     def __init__(self, labeller: Labeller, images: MediaProcessor, max_length: int | None) -> None:
         self.labeller = labeller
         self.images = images
         self.max_length = max_length
-        self._known_images: dict[str, tuple[str, PreparedMedium]] = {}
+        # Whether an answer can be given in words is slow to tell, and changes the length by one option at most.
+        self._by_letter = copy.copy(labeller)
+        self._by_letter.prompts = dataclasses.replace(labeller.prompts, answer_in_words=False)
         self._template_lengths: dict[tuple[object, ...], int] = {}
 
-    def check(self, record: Record) -> tuple[tuple[str, ...], int, bytes]:
-        """The row's image keys, its estimated length and its text."""
-        messages = self.labeller.messages(record)
-        images = [self._image(part["image"]) for part in media_parts(messages)]
-        parts = [part for message in messages for part in message["content"]]
-        text = "\0".join(part.get("text", "") for part in parts).encode()
-        fixed_length = self._template_length(messages) + sum(layout.num_tokens for _, layout in images)
+    def estimate(self, record: Record, images: list[ImageFacts] | None) -> tuple[tuple[str, ...], int, bytes]:
+        """The row's image keys, its estimated length and its text. Without `images`, only the text counts."""
+        messages = self._by_letter.messages(record)
+        placed = _as_placed(record, messages, images) if images else []
+        text = "\0".join([part.get("text", "") for message in messages for part in message["content"]]).encode()
+        fixed_length = self._template_length(messages) + self._image_tokens(placed)
         # A token holds at least a byte, so most rows are known to fit without being tokenised.
-        if self.max_length and fixed_length + len(text) + _SLACK_TOKENS > self.max_length:
-            length = len(self.labeller.label(messages, [self.labeller.image_token] * len(images)).ids)
-            length += sum(layout.num_tokens - 1 for _, layout in images)
-            if length > self.max_length:
-                raise ValueError(
-                    f"it takes {length:,} tokens, but `max_length` is {self.max_length:,}. Shorten or remove it."
-                )
-        return tuple(key for key, _ in images), fixed_length + len(text) // _BYTES_PER_TOKEN, text
+        most = fixed_length + len(text) + max(map(len, map(str.encode, record["choices"])), default=0)
+        limit = self.max_length or math.inf
+        if most + _SLACK_TOKENS > limit and (length := self.count_tokens(record, images)) > limit:
+            raise ValueError(
+                f"it takes {length:,} tokens, but `max_length` is {self.max_length:,}. Shorten or remove it."
+            )
+        return tuple([key for key, _, _ in placed]), fixed_length + len(text) // _BYTES_PER_TOKEN, text
 
-    def _image(self, cell: dict[str, str]) -> tuple[str, PreparedMedium]:
-        name = cell["path"] or media.content_key(cell)
-        if name not in self._known_images:
-            self._known_images[name] = media.content_key(cell), self.images.image_layout(media.check_image(cell))
-        return self._known_images[name]
+    def count_tokens(self, record: Record, images: list[ImageFacts] | None) -> int:
+        messages = self.labeller.messages(record)
+        placed = _as_placed(record, messages, images) if images else []
+        placeholders = [self.labeller.image_token] * len(media_parts(messages))
+        return len(self.labeller.label(messages, placeholders).ids) + self._image_tokens(placed) - len(placed)
+
+    def _image_tokens(self, images: list[ImageFacts]) -> int:
+        return sum([self.images.image_layout((height, width)).num_tokens for _, height, width in images])
 
     def _template_length(self, messages: list[Message]) -> int:
         """Labels one chat of each shape, which also shows whether the template takes such chats."""
-        shape = tuple((message["role"], *(part["type"] for part in message["content"])) for message in messages)
+        shape = tuple([(message["role"], *[part["type"] for part in message["content"]]) for message in messages])
         if shape not in self._template_lengths:
             blank = [
                 message | {"content": [part | {"text": "x"} for part in message["content"]]} for message in messages
@@ -119,3 +131,11 @@ class _RowChecker:
             image_texts = [self.labeller.image_token] * len(media_parts(messages))
             self._template_lengths[shape] = len(self.labeller.label(blank, image_texts).ids)
         return self._template_lengths[shape]
+
+
+def _as_placed(record: Record, messages: list[Message], images: list[ImageFacts]) -> list[ImageFacts]:
+    """Marks can reorder a row's images, and repeat them."""
+    if not record["image_marks"]:
+        return images
+    by_cell = dict(zip(map(id, record["images"]), images, strict=True))
+    return [by_cell[id(part["image"])] for part in media_parts(messages)]

@@ -1,11 +1,14 @@
 """The run's plan: which rows come in which step."""
 
-import collections
+import itertools
 import math
 from typing import Any
 
+import numpy as np
 from transformers import TrainerCallback, TrainerState
 
+from ..data.garbage import without_full_collections
+from ..data.problems import Problems
 from .balancing import BalancedSampler
 from .configuration import ViLaMRTrainingConfig
 from .curriculum import DEFAULT_RATIOS, CurriculumSampler, EpochSampler
@@ -35,6 +38,8 @@ class Schedule(TrainerCallback):
             )
         if not any(self.data.pools) or not args.curriculum:
             return EpochSampler(seed=seed, **grouping)  # type: ignore[arg-type]
+        self.data.find_missing_pools(problems := Problems(self.data.row_numbers))
+        problems.raise_if_any("have no pool")
         ratios, round_size = args.reasoning_ratios or DEFAULT_RATIOS, args.round_size
         if round_size is None and args.max_steps > 0:  # Or else a short run would never leave the first round.
             round_size = math.ceil(args.max_steps / len(ratios)) * self.step_size
@@ -72,14 +77,20 @@ class Schedule(TrainerCallback):
             "max_rows_per_image": self.order.max_group_size,
         }
 
+    @without_full_collections()
     def images_seen_once(self, batch_size: int) -> set[str]:
         """The images that only one batch of the whole run holds, so that caching them would gain nothing."""
         if self.num_steps > self.steps_per_epoch:
             return set()
-        last_batch: dict[str, int] = {}
-        batches: collections.Counter[str] = collections.Counter()
-        for position, row in zip(range(self.num_steps * self.step_size), self.sampler, strict=False):
-            for key in self.data.image_keys[row]:
-                batches[key] += last_batch.get(key) != position // batch_size
-                last_batch[key] = position // batch_size
-        return {key for key, count in batches.items() if count == 1}
+        rows = np.fromiter(itertools.islice(self.sampler, self.num_steps * self.step_size), dtype=np.int64)
+        # By row first, so that the keys are then visited in the order in which they lie in memory.
+        num_rows, batches = len(self.data.pools), np.arange(len(rows)) // batch_size
+        first, last = np.full(num_rows, len(rows)), np.full(num_rows, -1)
+        np.minimum.at(first, rows, batches)
+        np.maximum.at(last, rows, batches)
+        only_batch: dict[str, int | None] = {}
+        for keys, its_first, its_last in zip(self.data.image_keys, first.data, last.data, strict=True):
+            for key in keys if its_last >= 0 else ():
+                if not only_batch.setdefault(key, its_first) == its_first == its_last:
+                    only_batch[key] = None
+        return {key for key, batch in only_batch.items() if batch is not None}

@@ -58,7 +58,9 @@ def open_table(
     if path.is_dir() or is_hub_id:
         from .arrow import iterate_rows, open_dataset
 
-        return Table(enumerate(iterate_rows(open_dataset(path.as_posix(), config, split)), 1))
+        return Table(
+            enumerate(iterate_rows(open_dataset(path.as_posix(), config, split)), 1), parts=("config", "split")
+        )
     if not path.is_file():
         raise FileNotFoundError(f"'{source}' does not exist, or is not a file.")
     if suffix in (*_JSON, *_DELIMITED):

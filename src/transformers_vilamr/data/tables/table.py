@@ -22,6 +22,7 @@ _BLOCK_BYTES = 1 << 20
 class Table:
     rows: Iterable[NumberedRow]
     is_sheet: bool = False  # Every cell is text, and an empty one stands for no value.
+    parts: tuple[str, ...] = ()  # Which of `config` and `split` it has.
     has_pictures: bool = False  # Pasted onto a workbook, where they belong to no cell.
 
 

@@ -29,7 +29,7 @@ def read_workbook(path: Path, known: Collection[str], sheet_name: str | None) ->
     # `zipfile` stops at the size that a part declares.
     check_inflation(path, path.stat().st_size, sum(part.file_size for part in parts))
     has_pictures = any(part.filename.startswith("xl/media/") for part in parts)
-    return Table(_rows(path, known, sheet_name), is_sheet=True, has_pictures=has_pictures)
+    return Table(_rows(path, known, sheet_name), is_sheet=True, parts=("split",), has_pictures=has_pictures)
 
 
 @contextlib.contextmanager
@@ -47,6 +47,8 @@ def _rows(path: Path, known: Collection[str], sheet_name: str | None) -> Iterato
         with _reading(path), warnings.catch_warnings(action="ignore"):  # About styles and extensions that it skips.
             workbook = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
         sheets = {sheet.title: sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"}
+        if sheet_name is not None and sheet_name not in sheets and len(sheets) > 1:
+            raise ValueError(f"'{path}' has no sheet '{sheet_name}'. Choose one with `split`: {', '.join(sheets)}.")
         if sheet_name not in sheets:
             with_table = [name for name, sheet in sheets.items() if _has_header(path, sheet, known)] or list(sheets)
             if len(with_table) != 1:

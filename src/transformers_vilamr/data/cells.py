@@ -1,0 +1,165 @@
+"""A field's value, from what people put into a cell."""
+
+import ast
+import datetime
+import json
+import numbers
+import os
+import re
+import string
+import unicodedata
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..media import MediaSource
+from .limits import MAX_CHARACTERS, MAX_MEDIA_PER_ROW
+
+LETTERS = string.ascii_uppercase
+# The names under which `answer` says what a bare number in it means.
+ANSWER_AS_TEXT = "answer_as_text"
+FIRST_INDEXES = {"answer_from_0": 0, "answer_from_1": 1}
+SCALARS = (str, numbers.Number, np.bool_, datetime.date, datetime.time)
+
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_NUMPY_LIST = re.compile(rf"\[(?:\s*+(?:{_QUOTED.pattern}))++\s*+\]")
+# \alpha, \beta, \frac and \vec, read as escapes.
+_LOST_LATEX = re.compile(r"(?<!\\)(?:\\\\)*+\\[abfv]")
+_LABELLED = re.compile(r"\(?([a-z])(?:[.):]\s*(.*))?", re.DOTALL)
+
+
+def to_text(value: Any, name: str) -> str:
+    if not isinstance(value, SCALARS):
+        raise ValueError(f"`{name}` must hold text, but has {value!r:.60}.")
+    text = str(value)
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"`{name}` holds half a character, {text[error.start]!r}. Remove it.") from None
+    return text
+
+
+def to_texts(values: Any, name: str) -> list[str]:
+    values = parse_typed(values, name)
+    if not isinstance(values, (list, tuple, np.ndarray)):
+        raise ValueError(f'`{name}` must be a list, such as ["a cat", "a dog"], but is {values!r:.60}.')
+    return [to_text(value, name) for value in values]
+
+
+def parse_typed(value: Any, name: str) -> Any:
+    """The list or object that a text spells out, as JSON, Python or NumPy writes it. Anything else is left as it is."""
+    if not isinstance(value, str) or (text := value.strip())[:1] + text[-1:] not in ("[]", "{}"):
+        return value
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"`{name}` has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
+    if _LOST_LATEX.search(text):
+        raise ValueError(f"`{name}` has a backslash that would be lost, as in \\frac. In a list, write it twice.")
+    if _NUMPY_LIST.fullmatch(text):  # It has no commas, so Python would join its items.
+        text = f"[{', '.join(_QUOTED.findall(text))}]"
+    try:
+        try:
+            return json.loads(text, parse_float=str)
+        except json.JSONDecodeError:
+            with warnings.catch_warnings(action="ignore"):
+                return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        raise ValueError(
+            f'`{name}` cannot be read from {value!r:.60}. Put each text in straight quotes, as in ["a cat", "a dog"].'
+        ) from None
+
+
+def to_media(sources: Any, name: str, root: str | None) -> list[MediaSource]:
+    sources = parse_typed(sources, name)
+    if isinstance(sources, np.ndarray) and sources.dtype.kind in "OU":  # A list, as pandas holds it.
+        sources = sources.tolist()
+    if not isinstance(sources, (list, tuple)):
+        sources = [sources]
+    if len(sources) > MAX_MEDIA_PER_ROW:
+        raise ValueError(f"it has {len(sources):,} `{name}`, and the limit is {MAX_MEDIA_PER_ROW}. Split the row.")
+    return [_medium(source, name, root) for source in sources]
+
+
+def _medium(source: Any, name: str, root: str | None) -> MediaSource:
+    if isinstance(source, dict) and "array" not in source:
+        source = source.get("path") if source.get("bytes") is None else source["bytes"]
+    if isinstance(source, (str, os.PathLike)):
+        path = to_text(os.fspath(source), name)
+        return path if root is None or "://" in path else _located(path, root)
+    if not isinstance(source, bytes | dict | Image.Image | np.ndarray):
+        raise ValueError(f"each of `{name}` must be a path, bytes or decoded media, but one is {source!r:.60}.")
+    return source
+
+
+def _located(path: str, root: str) -> str:
+    """With plain strings, since `Path` objects would dominate the time to read a large file."""
+    located = os.path.join(root, os.path.expanduser(path))  # noqa: PTH111, PTH118
+    is_from_windows = "\\" in path and not os.path.exists(located)  # noqa: PTH110
+    return located.replace("\\", os.sep) if is_from_windows else located
+
+
+def to_tags(tags: Any, name: str) -> dict[str, str]:
+    tags = parse_typed(tags, name)
+    if not isinstance(tags, Mapping):
+        raise ValueError('`tags` must map names to values, as in {"topic": "geometry"}. Or rename the column.')
+    return {
+        to_text(tag, name): unicodedata.normalize("NFC", to_text(value, name))
+        for tag, value in tags.items()
+        if value is not None
+    }
+
+
+def to_answer(value: Any, name: str, choices: list[str], is_sheet: bool) -> str | None:
+    """With choices it is the letter. `name` is `answer`, or one of the names that say what a number means."""
+    answer = to_text(value, "answer")
+    if not answer.strip():
+        return None
+    if not choices and name in FIRST_INDEXES:
+        raise ValueError("its `answer` counts choices, but it has none.")
+    if not choices:
+        return answer
+    answer, letters = answer.strip(), list(LETTERS[: len(choices)])
+    if name in FIRST_INDEXES:
+        if letter := _by_number(letters, FIRST_INDEXES[name]).get(answer):
+            return letter
+        raise ValueError(f"its `answer` '{answer:.60}' is no number of a choice, counting from {FIRST_INDEXES[name]}.")
+    if name != ANSWER_AS_TEXT and answer in letters:
+        return answer
+
+    meant = _named_choices(answer, dict(zip(letters, choices, strict=True)), by_letter=name != ANSWER_AS_TEXT)
+    # Quotes make a number text. A sheet has none.
+    if name != ANSWER_AS_TEXT and (is_sheet or not isinstance(value, str)):
+        counted = {_by_number(letters, first).get(answer) for first in FIRST_INDEXES.values()}
+        if counted - meant - {None}:
+            raise ValueError(
+                f"its `answer` is the number {answer}, which could count from 0 or from 1"
+                f"{', or be the text of a choice' if meant else ''}. Give the letter, or say which by mapping the "
+                f"column to `{'`, `'.join(FIRST_INDEXES)}` or `{ANSWER_AS_TEXT}`."
+            )
+    if len(meant) != 1:
+        problem = "fits several choices" if meant else "is neither a choice's letter nor its text"
+        raise ValueError(f"its `answer` '{answer:.60}' {problem}. Give a letter from A to {letters[-1]}.")
+    return meant.pop()
+
+
+def _by_number(letters: list[str], first: int) -> dict[str, str]:
+    return {str(number): letter for number, letter in enumerate(letters, first)}
+
+
+def _named_choices(answer: str, choices: dict[str, str], by_letter: bool) -> set[str]:
+    """By their very text, or else loosely: "b", "(B)", "B. a dog" or "A Dog"."""
+    if exact := {letter for letter, choice in choices.items() if choice.strip() == answer}:
+        return exact
+    answer, loose = _loosely(answer), {letter: _loosely(choice) for letter, choice in choices.items()}
+    meant = {letter for letter, choice in loose.items() if choice == answer}
+    label = _LABELLED.fullmatch(answer) if by_letter else None
+    if label and (letter := label[1].upper()) in loose and label[2] in (None, "", loose[letter]):
+        meant.add(letter)
+    return meant
+
+
+def _loosely(text: str) -> str:
+    # Not NFKC, under which 2² is 22.
+    return " ".join(unicodedata.normalize("NFC", text).casefold().replace("\u2019", "'").split())

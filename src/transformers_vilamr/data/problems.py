@@ -1,0 +1,75 @@
+"""What is wrong with which rows."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+_PROBLEMS_IN_A_MESSAGE = 10
+
+
+class FieldError(ValueError):
+    """A fault in one field of a row. Any other `ValueError` is about the whole row."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+def default_id(position: int) -> str:
+    return f"row-{position + 1}"
+
+
+def row_name(position: int, row_id: object = None, number: int | None = None) -> str:
+    """How an error names a row. `number` is the row's own in its file. Without one, people count from 1."""
+    name = f"Row {number or position + 1}"
+    return name if row_id in (None, default_id(position)) else f"{name} (id '{row_id!s:.100}')"
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Problem:
+    row: int
+    field: str | None
+    message: str  # It names the row.
+
+
+class Problems:
+    """The first problem of each field of each row. Later ones mostly follow from it."""
+
+    def __init__(self, row_numbers: Sequence[int]) -> None:
+        self.row_numbers = row_numbers
+        self._by_position: dict[int, list[Problem]] = {}
+
+    def add(self, position: int, row_id: object, error: ValueError) -> None:
+        field, number = getattr(error, "field", None), self.row_numbers[position]
+        known = self._by_position.setdefault(position, [])
+        if all(problem.field not in (None, field) for problem in known):
+            message = f"{row_name(position, row_id, number)}: {error}".encode(errors="backslashreplace").decode()
+            known.append(Problem(number, field, message))
+
+    @property
+    def num_rows(self) -> int:
+        return len(self._by_position)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_position)
+
+    def __iter__(self) -> Iterator[Problem]:
+        return (problem for position in sorted(self._by_position) for problem in self._by_position[position])
+
+    def raise_if_any(self, consequence: str, dataset: Any = None) -> None:
+        if not self:
+            return
+        messages = [problem.message for problem in self]
+        count = [f"{self.num_rows:,} rows {consequence}."] if self.num_rows > 1 else []
+        hidden = len(messages) - _PROBLEMS_IN_A_MESSAGE
+        rest = [f"And {hidden:,} more, which `vilamr check` lists."] if hidden > 0 else []
+        error = DataError(" ".join([*count, *messages[:_PROBLEMS_IN_A_MESSAGE], *rest]))
+        error.problems, error.dataset = self, dataset
+        raise error
+
+
+class DataError(ValueError):
+    """Its message names the first problems, and `problems` holds them all."""
+
+    problems: Problems
+    dataset: Any  # From loading: the rows without their bad fields, so that the rest of them can be checked.

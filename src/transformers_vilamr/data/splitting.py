@@ -1,0 +1,159 @@
+"""Splits that do not leak into each other."""
+
+import collections
+import io
+import json
+import os
+import random
+import re
+import tempfile
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+import soundfile
+from PIL import Image
+
+from .. import media
+from .checking import checked_rows
+from .garbage import without_full_collections
+from .loading import load_examples, row_numbers
+from .problems import FieldError, Problems
+from .record import Record
+from .tables.arrow import iterate_rows
+from .tables.table import plain_name
+
+DEFAULT_SIZES = {"train": 0.9, "test": 0.1}
+BY_MEDIA = "image"
+_MEDIA_FOLDER = "media"
+
+
+def split_examples(
+    examples: Any, sizes: Mapping[str, float] = DEFAULT_SIZES, *, by: str | Sequence[str] = BY_MEDIA, seed: int = 0
+) -> datasets.DatasetDict:
+    """
+    Deal the rows into splits that have no image in common, or no value of a tag.
+
+    Args:
+        examples: What `load_examples` returns or takes.
+        sizes: Each split's name and its share of the rows, as in `{"train": 8, "val": 1, "test": 1}`.
+        by: What no two splits may share: `"image"` (images and audio, by content), a tag, `"source"`, or several.
+        seed: Decides which rows go where.
+    """
+    if len(sizes) < 2 or not all(
+        re.fullmatch(r"\w+", name) and 0 < size < float("inf") for name, size in sizes.items()
+    ):
+        raise ValueError(f"Give two or more splits, each with a plain name and a share above 0, not {dict(sizes)}.")
+    dataset, by = load_examples(examples), [by] if isinstance(by, str) else list(by)
+    groups = _linked_groups(_links(dataset, by))
+    if len(groups) < len(sizes):
+        raise ValueError(
+            f"By {' and '.join(by)}, the rows form {len(groups)} group{'s' * (len(groups) > 1)}, too few for "
+            f"{len(sizes)} splits. Split by something else."
+        )
+    dealt = _deal(groups, sizes, random.Random(seed))
+    return datasets.DatasetDict({name: dataset.select(sorted(dealt[name])) for name in sizes})
+
+
+def _links(dataset: datasets.Dataset, by: list[str]) -> Iterator[list[Hashable]]:
+    """For each row, what ties it to others."""
+    problems, tags = Problems(row_numbers(dataset)), [name for name in by if name != BY_MEDIA]
+    for position, (record, images) in enumerate(checked_rows(dataset, problems, needs_question=False)):
+        labels = {plain_name(name): value.strip().casefold() for name, value in _labels(record).items()}
+        for tag in tags:
+            if plain_name(tag) not in labels:
+                message = f"it has no `{tag}` to split by. It has: {', '.join(labels) or 'no tags'}."
+                problems.add(position, record["id"], FieldError(message, "tags"))
+        # The rows of a `question_group` count as one question.
+        links: list[Hashable] = [
+            (tag, labels[tag]) for tag in map(plain_name, [*tags, "question_group"]) if tag in labels
+        ]
+        if BY_MEDIA in by and not problems:
+            links += [key for key, _, _ in images or ()] + [media.content_key(clip) for clip in record["audios"]]
+        yield links
+    problems.raise_if_any("cannot be split")
+
+
+def _labels(record: Record) -> dict[str, str]:
+    return {name: value for name, value in {"source": record["source"], **record["tags"]}.items() if value}
+
+
+@without_full_collections()
+def _linked_groups(links: Iterator[list[Hashable]]) -> list[list[int]]:
+    """The rows that any chain of links joins, by union-find."""
+    parents: list[int] = []
+    first_rows: dict[Hashable, int] = {}
+
+    def root(row: int) -> int:
+        while parents[row] != row:
+            parents[row] = parents[parents[row]]
+            row = parents[row]
+        return row
+
+    for row, its_links in enumerate(links):
+        parents.append(row)
+        for link in its_links:
+            parents[root(row)] = root(first_rows.setdefault(link, row))
+    groups = collections.defaultdict(list)
+    for row in range(len(parents)):
+        groups[root(row)].append(row)
+    return list(groups.values())
+
+
+def _deal(groups: list[list[int]], sizes: Mapping[str, float], generator: random.Random) -> dict[str, list[int]]:
+    """Each split takes the groups that bring it nearer to its size, and at least one. The largest gets the rest."""
+    generator.shuffle(groups)
+    rows_per_share = sum(map(len, groups)) / sum(sizes.values())
+    *smaller, largest = sorted(sizes, key=sizes.__getitem__)
+    dealt: dict[str, list[int]] = {}
+    for turn, name in enumerate(smaller):
+        rows: list[int] = []
+        left, spare = [], len(groups) - (len(smaller) - turn)
+        for group in groups:
+            if spare and len(rows) + len(group) / 2 <= sizes[name] * rows_per_share:
+                rows += group
+                spare -= 1
+            else:
+                left.append(group)
+        dealt[name], groups = rows or left.pop(left.index(min(left, key=len))), left
+    return dealt | {largest: [row for group in groups for row in group]}
+
+
+def split_paths(folder: str | os.PathLike[str], names: Sequence[str]) -> dict[str, Path]:
+    """Where `save_splits` would write. It is an error if one is taken."""
+    paths = {name: Path(folder, f"{name}.jsonl") for name in names}
+    if taken := [path for path in paths.values() if os.path.lexists(path)]:
+        raise FileExistsError(f"'{taken[0]}' exists. Choose another folder, or remove it.")
+    return paths
+
+
+def save_splits(splits: Mapping[str, datasets.Dataset], folder: str | os.PathLike[str]) -> dict[str, Path]:
+    """Write NAME.jsonl for each split, with paths that start at `folder`. Embedded media go into `folder/media`."""
+    paths = split_paths(folder, list(splits))
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    root = Path(folder).resolve()
+    with tempfile.TemporaryDirectory(dir=root, prefix=".splits-") as scratch:
+        for name, dataset in splits.items():
+            with Path(scratch, name).open("w", encoding="utf-8") as file:
+                for record in iterate_rows(load_examples(dataset)):
+                    for field in ("images", "audios"):
+                        record[field] = [_path_from(root, cell, field) for cell in record[field]]
+                    row = {field: value for field, value in record.items() if value not in (None, [], {})}
+                    file.write(json.dumps(row, ensure_ascii=False) + "\n")
+        for name, path in paths.items():
+            Path(scratch, name).rename(path)
+    return paths
+
+
+def _path_from(root: Path, cell: dict[str, Any], field: str) -> str:
+    if (content := cell["bytes"]) is None:
+        path = Path(cell["path"])
+        # Only its folder is resolved: a file may be a link into a cache, where it has no name.
+        return Path(os.path.relpath(path.parent.resolve() / path.name, root)).as_posix()
+    kind = (Image.open if field == "images" else soundfile.info)(io.BytesIO(content)).format
+    name = f"{_MEDIA_FOLDER}/{media.content_key(content)}.{kind.lower()}"
+    if not (root / name).is_file() or (root / name).stat().st_size != len(content):
+        (root / _MEDIA_FOLDER).mkdir(exist_ok=True)
+        (root / name).write_bytes(content)
+    return name

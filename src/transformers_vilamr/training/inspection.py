@@ -1,0 +1,129 @@
+"""What `vilamr check` reports: every problem of a data set, and what training would make of it."""
+
+import collections
+import dataclasses
+import heapq
+import random
+from typing import Any
+
+import datasets
+from transformers import AutoConfig
+
+from ..building.graft import DEFAULT_DONOR
+from ..building.loading import _find_base, is_adapter, load_processor
+from ..data.benchmarks import load_questions
+from ..data.checking import checked_rows
+from ..data.garbage import without_full_collections
+from ..data.loading import row_numbers
+from ..data.media_inputs import MediaProcessor, PreparedMedium
+from ..data.problems import DataError, Problem, Problems
+from ..data.prompts import Prompts
+from .labels import Labeller
+from .preflight import DataSummary, RowMeasurer, summarize_rows
+
+# Tokenising takes far longer than any check, so a large data set is measured on a sample and on its longest rows.
+_ROWS_SAMPLED = 2000
+_LONGEST_ROWS = 20
+
+
+@dataclasses.dataclass
+class Inspection:
+    problems: list[Problem]
+    facts: dict[str, str]  # By their headings.
+    plan_problem: str | None = None  # Why no rounds can be laid out.
+
+
+@without_full_collections()
+def inspect_data(
+    data: Any, data_options: dict[str, Any], model: str | None = None, training: dict[str, Any] | None = None
+) -> Inspection:
+    """
+    Args:
+        data: What `load_questions` takes, with `data_options`.
+        model: A Hub id or folder, of which only the processor and the config are read. Defaults to the SmolVLM graft.
+        training: Fields of `ViLaMRTrainingConfig`. Without them, only the checks that need no model are made.
+    """
+    try:
+        dataset = load_questions(data, **data_options)
+        problems = Problems(row_numbers(dataset))
+    except DataError as error:
+        dataset, problems = error.dataset, error.problems
+
+    if training is None:
+        keys = {key for _, images in checked_rows(dataset, problems) for key, _, _ in images or ()}
+        return Inspection(list(problems), _describe(dataset, len(keys)))
+    measurer = _measurer(model, training.get("max_length"))
+    summary = summarize_rows(dataset, measurer, problems)
+    inspection = Inspection([], _describe(dataset, len({key for keys in summary.image_keys for key in keys})))
+    if any(summary.estimated_lengths):
+        inspection.facts["Tokens"] = _describe_lengths(dataset, summary, measurer)
+    try:
+        inspection.facts["Training"] = _describe_rounds(summary, training)
+    except DataError:
+        summary.find_missing_pools(problems)
+    except ValueError as error:
+        inspection.plan_problem = str(error)
+    inspection.problems = list(problems)
+    return inspection
+
+
+class _OneView(MediaProcessor):
+    """The default model gives every image the tokens that its donor gives one unsplit image."""
+
+    def image_layout(self, size: tuple[int, int]) -> PreparedMedium:
+        return super().image_layout((64, 64))
+
+
+def _measurer(model: str | None, max_length: int | None) -> RowMeasurer:
+    name = model or DEFAULT_DONOR
+    try:
+        processor = load_processor(name)
+        config = AutoConfig.from_pretrained(
+            _find_base(name, None) if is_adapter(name) else name, trust_remote_code=False
+        )
+    except OSError as error:
+        raise OSError(
+            f"The processor of '{name}' cannot be loaded. Give another --model, or check without one by "
+            f"--no-training. {error!s:.300}"
+        ) from None
+    if model is None:
+        processor.image_processor.do_image_splitting = False
+    return RowMeasurer(
+        Labeller(processor, Prompts.from_processor(processor)),
+        (MediaProcessor if model else _OneView)(processor),
+        max_length or getattr(config.get_text_config(), "max_position_embeddings", None),
+    )
+
+
+def _describe(dataset: datasets.Dataset, num_images: int) -> dict[str, str]:
+    pools: collections.Counter[str | None] = collections.Counter()
+    tags: dict[str, None] = {}
+    for batch in dataset.select_columns(["pool", "tags"]).iter(10_000):
+        pools.update(batch["pool"])
+        tags |= {name: None for row in batch["tags"] for name in row}
+    return {
+        "Rows": f"{len(dataset):,}, with {num_images:,} different images",
+        "Pools": ", ".join(f"{count:,} {pool or 'without a pool'}" for pool, count in pools.most_common()),
+        "Tags": f"{', '.join(tags) or 'none':.500}",
+    }
+
+
+def _describe_lengths(dataset: datasets.Dataset, summary: DataSummary, measurer: RowMeasurer) -> str:
+    def count(positions: list[int]) -> list[int]:
+        rows = checked_rows(dataset.select(positions), Problems(positions))
+        return sorted(measurer.count_tokens(record, images) for record, images in rows)
+
+    usable = [position for position, length in enumerate(summary.estimated_lengths) if length]
+    lengths = count(random.Random(0).sample(usable, min(len(usable), _ROWS_SAMPLED)))
+    longest = max(lengths[-1], *count(heapq.nlargest(_LONGEST_ROWS, usable, summary.estimated_lengths.__getitem__)))
+    text = f"median {lengths[len(lengths) // 2]:,}, 95th percentile {lengths[len(lengths) * 95 // 100]:,}"
+    text += f", longest {longest:,}" + (f", limit {measurer.max_length:,}" if measurer.max_length else "")
+    return text + f" (from a sample of {_ROWS_SAMPLED:,} rows)" * (len(usable) > _ROWS_SAMPLED)
+
+
+def _describe_rounds(summary: DataSummary, training: dict[str, Any]) -> str:
+    from .configuration import ViLaMRTrainingConfig  # They import trl, which the other checks need not wait for.
+    from .schedule import Schedule
+
+    schedule = Schedule(summary, ViLaMRTrainingConfig(**training))
+    return f"{schedule.summary()} That is {schedule.num_steps:,} steps of {schedule.step_size} rows."
