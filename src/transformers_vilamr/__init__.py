@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from .curation.summary import CurationSummary
     from .data.answers import extract_choice
     from .data.benchmarks import load_benchmark
+    from .data.checking import check_examples
     from .data.loading import load_examples
     from .data.prompts import Prompts
     from .data.sources import load_source, mix_sources
+    from .data.splitting import save_splits, split_examples
     from .evaluation.api import evaluate, score
     from .evaluation.comparison import compare
     from .evaluation.judge import Judge
@@ -54,6 +56,7 @@ __all__ = [
     "ViLaMRTrainer",
     "ViLaMRTrainingConfig",
     "assemble",
+    "check_examples",
     "compare",
     "curate",
     "describe",
@@ -66,7 +69,9 @@ __all__ = [
     "load_source",
     "merge",
     "mix_sources",
+    "save_splits",
     "score",
+    "split_examples",
     "write_report",
 ]
 
@@ -87,6 +92,7 @@ _LAZY_NAMES = {
     "ViLaMRTrainer": ".training.trainer",
     "ViLaMRTrainingConfig": ".training.configuration",
     "assemble": ".building.assemble",
+    "check_examples": ".data.checking",
     "compare": ".evaluation.comparison",
     "curate": ".curation.api",
     "describe": ".generation.api",
@@ -99,7 +105,9 @@ _LAZY_NAMES = {
     "load_source": ".data.sources",
     "merge": ".building.merge",
     "mix_sources": ".data.sources",
+    "save_splits": ".data.splitting",
     "score": ".evaluation.api",
+    "split_examples": ".data.splitting",
     "write_report": ".evaluation.report",
 }
 

@@ -48,7 +48,7 @@ def load_model(name: Name, *, trainable: bool = False, **options: Any) -> PreTra
         return load_complete(AutoModelForMultimodalLM, name, **options)
 
     revision = options.pop("revision", None)
-    base = load_complete(AutoModelForMultimodalLM, _find_base(name, revision), **options)
+    base = load_complete(AutoModelForMultimodalLM, find_base(name, revision), **options)
     # By default PEFT only warns when a key does not match, and the result is just the base.
     try:
         return PeftModel.from_pretrained(
@@ -64,7 +64,7 @@ def load_processor(name: Name, revision: str | None = None) -> ProcessorMixin:
     """PEFT's own `save_pretrained` writes no processor, so an adapter may have only its base's."""
     name = os.fspath(name)
     if is_adapter(name, revision) and not has_file(name, PROCESSOR_NAME, revision=revision):
-        name, revision = _find_base(name, revision), None
+        name, revision = find_base(name, revision), None
     return AutoProcessor.from_pretrained(name, revision=revision or "main", trust_remote_code=False)
 
 
@@ -72,7 +72,7 @@ def is_adapter(name: Name, revision: str | None = None) -> bool:
     return find_adapter_config_file(os.fspath(name), revision=revision) is not None
 
 
-def _find_base(adapter: str, revision: str | None) -> str:
+def find_base(adapter: str, revision: str | None) -> str:
     base = PeftConfig.from_pretrained(adapter, revision=revision).base_model_name_or_path
     if not base:
         raise ValueError(f"The adapter '{adapter}' names no base. Save the model first, and adapt the saved one.")
