@@ -18,6 +18,7 @@ from transformers_vilamr.evaluation.api import evaluate, score
 from transformers_vilamr.evaluation.folder import lock
 from transformers_vilamr.evaluation.judge import Judge
 from transformers_vilamr.evaluation.processes import Processes
+from transformers_vilamr.generation.fingerprints import model_settings
 
 LIMITS = {"max_new_tokens": 5, "max_description_tokens": 6}
 
@@ -62,7 +63,7 @@ def test_replies_are_those_of_generate_and_score_agrees(assembled, rows, tmp_pat
         (reply.text, reply.description, reply.answer) for reply in replies
     ]
     assert json.loads((tmp_path / "run/scores.json").read_text())["accuracy"] == 40
-    assert score(rows, tmp_path / "run/predictions.jsonl").scores == run.scores
+    assert score(rows, tmp_path / "run").scores == run.scores
     assert (run.settings["strategy"], run.settings["max_new_tokens"], run.settings["dtype"]) == ("cod", 5, "float32")
     assert (tmp_path / "run/report.html").is_file()
 
@@ -131,6 +132,18 @@ def test_another_adapter_at_the_same_path_is_refused_but_a_moved_one_is_not(chec
         save_adapter(seed, alpha)
         with pytest.raises(ValueError, match="its weights"):
             run(tmp_path / "lora")
+
+
+def test_a_model_that_is_built_anew_can_resume(parts, grafted):
+    again = vilamr.graft(parts.smolvlm, parts.conv_tower, dtype=torch.float32)
+    assert model_settings(*again) == model_settings(*grafted)
+
+
+@pytest.mark.parametrize("family", tiny.STOCK_MODELS)
+def test_other_models_resume_after_a_reload(stock_models, family, rows, tmp_path):
+    options = {"output_dir": tmp_path / "run", "without_media": family == "qwen2_audio", **LIMITS}
+    first, second = (evaluate(*load_pretrained(stock_models(family)), rows[:2], "cod", **options) for _ in range(2))
+    assert first.rows == second.rows
 
 
 def test_strategies_are_compared_and_can_be_added(server, rows, tmp_path):

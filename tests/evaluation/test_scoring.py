@@ -74,6 +74,7 @@ def test_no_id_is_lost_silently():
     assert (wrong.scores.accuracy, wrong.scores.total, wrong.scores.failed) == (50, 4, 1)
     assert (skipped.scores.total, skipped.settings["skipped_rows"]) == (3, 1)
     assert score(data, [*given, {"id": "z", "text": "a"}], ignore_extra=True).scores.total == 4
+    assert score([{"id": 7, "question": "?", "answer": "a"}], [{"index": 7.0, "text": "a"}]).scores.accuracy == 100
     assert score([{"question": "?", "answer": "a"}], [{"mine": "a"}], reply_column="Mine").scores.accuracy == 100
 
 

@@ -158,7 +158,7 @@ def _judge(url: str | None, model: str | None, key_variable: str | None) -> "Jud
     if (url or model or key_variable) and not (url and model):
         raise ValueError("A judge needs both --judge-endpoint and --judge-model.")
     endpoint = make_endpoint(url, model, api_key_variable=key_variable)
-    return endpoint and Judge(endpoint)
+    return Judge(endpoint) if endpoint else None
 
 
 def _print(result: "ScoredRun | Comparison", as_json: bool) -> None:

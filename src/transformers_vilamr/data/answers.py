@@ -70,10 +70,8 @@ def extract_choice(text: str, choices: Sequence[str]) -> str | None:
     return _unlabelled_choice(text, options)
 
 
-def extract_answer(text: str, *, reasoned: bool, cut_off: bool = False) -> str | None:
+def extract_answer(text: str, *, reasoned: bool) -> str | None:
     """The answer to an open question, without the reasoning before it."""
-    if reasoned and cut_off:
-        return None
     text = _after_thinking(text)
     cues = list(_CUE.finditer(text))
     labels = [cue for cue in cues if cue["label"] or cue["late_label"]]

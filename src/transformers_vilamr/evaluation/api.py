@@ -31,6 +31,8 @@ def evaluate(
     strategy: Strategy | Sequence[Strategy] | None = None,
     *,
     output_dir: Folder | None = None,
+    source: Folder | None = None,
+    media_root: Folder | None = None,
     metric: str | Metric | None = None,
     judge: Judge | None = None,
     without_media: bool = False,
@@ -48,6 +50,8 @@ def evaluate(
         data: A benchmark's name, or anything that `load_examples` reads.
         strategy: As for `generate`. With several, the result is their `Comparison`.
         output_dir: Takes the replies as they come, then the scores and the report. The same call resumes from it.
+        source: A local copy of the benchmark, or another Hub id for it.
+        media_root: Where the data's relative paths start.
         metric: For open questions: `"exact"`, `"numeric"`, `"numeric:0.01"`, `"numeric:5%"`, `"f1"`, or a function of
             the answer and a reference that gives 0 to 1. Defaults to the benchmark's own, or else to `"exact"`.
         judge: Marks the replies in the place of a metric, as for AIR-Bench.
@@ -60,7 +64,7 @@ def evaluate(
     strategies = [strategy] if isinstance(strategy, str) else list(strategy or ())
     if output_dir is None and Processes().count > 1:
         raise ValueError("Several processes need an `output_dir` that they all see.")
-    task = Task(data, metric, judge, limit)
+    task = Task(data, metric, judge, limit, source=source, media_root=media_root)
     with contextlib.nullcontext(output_dir) if output_dir is not None else tempfile.TemporaryDirectory() as folder:
         evaluation = Evaluation(
             task, Path(folder), strategies, without_media=without_media, batch_size=batch_size, **generate_options
@@ -85,7 +89,7 @@ def score(
 
     Args:
         data: As for `evaluate`.
-        predictions: A file or rows, each with the question's `id` and the reply's `text`.
+        predictions: A file or rows, each with the question's `id` and the reply's `text`; or a run's folder.
         output_dir: Takes the scores and the report, and can be given to `compare`.
         metric: As for `evaluate`.
         judge: As for `evaluate`. It needs an `output_dir` for its verdicts.

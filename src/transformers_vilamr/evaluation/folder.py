@@ -15,8 +15,8 @@ from ..data.prompts import STRATEGIES
 from .results import Comparison, Prediction, ScoredRun
 
 FORMAT_VERSION = 1
-REPORT = "report.html"
-_SETTINGS, _PREDICTIONS, _RESULTS, _LOCK = "run.json", "predictions.jsonl", "results.json", ".lock"
+PREDICTIONS, REPORT = "predictions.jsonl", "report.html"
+_SETTINGS, _RESULTS, _LOCK = "run.json", "results.json", ".lock"
 
 
 class RunFolder:
@@ -37,7 +37,7 @@ class RunFolder:
         # A start that failed before its first reply binds nobody.
         if changed and (saved.get("command") == "score" or any(one.error is None for one in self._predictions())):
             name, remedy = changed[0], "Choose another output folder, or restore what has changed."
-            if name.endswith("_digest") or name == "prompts":
+            if name.endswith("_digest") or isinstance(settings[name], dict):
                 difference = f"differs in its {name.removesuffix('_digest')}"
             else:
                 difference = f"has `{name}` {saved.get(name)!r:.100}, not {settings[name]!r:.100}"
@@ -51,7 +51,7 @@ class RunFolder:
         return content
 
     def journal(self, rank: int) -> Journal:
-        return Journal(self.path / (f"predictions.{rank}.jsonl" if rank else _PREDICTIONS))
+        return Journal(self.path / (f"predictions.{rank}.jsonl" if rank else PREDICTIONS))
 
     def predictions(self) -> dict[str, Prediction]:
         """What any process has written, by id. A reply takes the place of a failure."""
@@ -66,7 +66,7 @@ class RunFolder:
 
     def merge(self, predictions: Iterable[Prediction]) -> None:
         """One file takes the place of all the processes' files."""
-        with replacing(self.path / _PREDICTIONS) as scratch, Journal(scratch) as journal:
+        with replacing(self.path / PREDICTIONS) as scratch, Journal(scratch) as journal:
             for prediction in predictions:
                 journal.append(fields_of(prediction))
         for part in self._parts():
@@ -92,7 +92,7 @@ class RunFolder:
 
     def _predictions(self) -> Iterator[Prediction]:
         adapter = pydantic.TypeAdapter(Prediction)
-        for path in (self.path / _PREDICTIONS, *self._parts()):
+        for path in (self.path / PREDICTIONS, *self._parts()):
             try:
                 yield from map(adapter.validate_python, read_journal(path))
             except pydantic.ValidationError as error:

@@ -73,8 +73,9 @@ def load_metric(metric: str | Metric) -> Metric:
     if place == "numeric":
         if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?%?", name):
             raise ValueError(f"'{name}' is not a tolerance. Write numeric:0.01, or numeric:5% for a relative one.")
-        tolerance = {"relative": float(name[:-1]) / 100} if name.endswith("%") else {"absolute": float(name)}
-        return functools.partial(numeric_match, **tolerance)
+        if name.endswith("%"):
+            return functools.partial(numeric_match, relative=float(name[:-1]) / 100)
+        return functools.partial(numeric_match, absolute=float(name))
     if not place:
         raise ValueError(f"'{metric}' is not a metric. Choose {', '.join(METRICS)}, numeric:0.01 or FILE.py:FUNCTION.")
     return load_function(metric)

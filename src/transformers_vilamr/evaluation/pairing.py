@@ -4,11 +4,13 @@ import collections
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from ..data.tables import read_rows
+from .folder import PREDICTIONS
 from .results import Prediction
 
 Predictions = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -17,18 +19,23 @@ _ID_COLUMNS = ("id", "question_id", "uniq_id", "index")
 _REPLY_COLUMNS = ("text", "response", "prediction", "model_output", "output", "reply")
 # What a reader appends to an id that its file repeats.
 _REPEAT_MARK = re.compile(r"#\d+$")
+_ADAPTER = pydantic.TypeAdapter(Prediction)
 
 
 def pair_predictions(
     questions: Sequence[Mapping[str, Any]], source: Predictions, reply_column: str | None, ignore_extra: bool
 ) -> list[Prediction | None]:
     """A prediction for each question, or None if there is none."""
+    if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+        source = Path(source, PREDICTIONS)
     rows = read_rows(source) if isinstance(source, str | os.PathLike) else source
     entries = [_read_entry(position, row, reply_column) for position, row in enumerate(rows)]
     if not entries:
         raise ValueError("There are no predictions.")
-    ids, wanted = [row_id for row_id, _, _ in entries], [question["id"] for question in questions]
-    stems = [_REPEAT_MARK.sub("", row_id) for row_id in wanted]
+    wanted = [question["id"] for question in questions]
+    known, stems = set(wanted), [_REPEAT_MARK.sub("", row_id) for row_id in wanted]
+    # pandas and spreadsheets turn the id 7 into 7.0.
+    ids = [row_id if row_id is None or row_id in known else row_id.removesuffix(".0") for row_id, _, _ in entries]
 
     if None in ids:
         if any(ids) or wanted != [f"row-{number}" for number in range(1, len(ids) + 1)]:
@@ -46,7 +53,6 @@ def pair_predictions(
         ids = list(wanted)
 
     by_id = dict(zip(ids, entries, strict=True))
-    known = set(wanted)
     if not ignore_extra and (extra := [row_id for row_id in ids if row_id not in known]):
         raise ValueError(
             f"The data lacks {_some(extra)}, which the predictions have. Its own ids look like '{wanted[0]}'. "
@@ -91,9 +97,6 @@ def _check_prompt(question: Mapping[str, Any], prompt: Any) -> None:
                 f"Several questions share the id of '{question['id']}', and the prediction in its place has another's "
                 "`prompt`. Give all the predictions in the order of the questions."
             )
-
-
-_ADAPTER = pydantic.TypeAdapter(Prediction)
 
 
 def _to_prediction(row_id: str, text: str, fields: dict[str, Any]) -> Prediction:

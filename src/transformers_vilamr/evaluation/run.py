@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, ProcessorMixin
+from transformers import PreTrainedModel, ProcessorMixin, logging
 
 from ..data.checking import check_examples
 from ..data.journal import Journal
@@ -48,6 +48,7 @@ _GENERATE_DEFAULTS = {"seed": 0} | {
     name: inspect.signature(generate).parameters[name].default
     for name in ("max_new_tokens", "max_description_tokens", "confidence_threshold")
 }
+_PLAIN = str | int | float | list | tuple | dict | None
 _LIBRARIES = ("transformers-vilamr", "transformers", "torch")
 
 
@@ -67,6 +68,8 @@ class Evaluation:
         """No `strategies` means the model's own. `options` are the other arguments of `generate`."""
         if len(set(strategies)) < len(strategies):
             raise ValueError("A strategy is named twice.")
+        if unrecordable := [name for name, value in options.items() if not isinstance(value, _PLAIN)]:
+            raise ValueError(f"`{unrecordable[0]}` is not a plain value, so a run cannot record it. Leave it out.")
         self.task, self.output_dir, self.without_media, self.batch_size = task, output_dir, without_media, batch_size
         self.strategies = [Prompts(strategy=strategy).strategy for strategy in strategies]
         self.options = _GENERATE_DEFAULTS | {name: value for name, value in options.items() if value is not None}
@@ -88,7 +91,7 @@ class Evaluation:
         model_name: str | None = None,
     ) -> ScoredRun | Comparison:
         prompts = prompts or Prompts.from_processor(processor)
-        options = self.options | {"prompts": prompts, "batch_size": self.batch_size}
+        options: dict[str, Any] = self.options | {"prompts": prompts, "batch_size": self.batch_size}
         generate(model, processor, [], **options)  # A mistaken option must not be recorded.
         wording = {name: text for name, text in dataclasses.asdict(prompts).items() if name != "strategy"}
         settings = self._settings | model_settings(model, processor) | {"prompts": wording}
@@ -115,7 +118,8 @@ class Evaluation:
         return (record | _NO_MEDIA if self.without_media else record for record in iterate_rows(self.task.dataset))
 
     def _read_inputs(self) -> Iterator[object]:
-        for record in self._records():
+        progress = {"total": len(self.task.questions), "desc": "Reading media", "delay": 5, "leave": False}
+        for record in logging.tqdm(self._records(), **progress):
             identity = media_identity(record, with_description=True)
             self._media_keys.append(identity and digest([identity]))  # type: ignore[arg-type]
             yield [record[field] for field in _INPUT_FIELDS], identity

@@ -5,7 +5,7 @@ import os
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import datasets
 
@@ -21,7 +21,7 @@ from .report import write_report
 from .results import Prediction, ScoredRow, ScoredRun
 from .scoring import JUDGE, QUESTION_GROUP, score_answer, score_row, summarize
 
-Data = str | os.PathLike[str] | datasets.Dataset | Iterable[Mapping[str, Any]]
+Data: TypeAlias = str | os.PathLike[str] | datasets.Dataset | Iterable[Mapping[str, Any]]
 
 _HIGHEST_MARK = 10
 

@@ -49,7 +49,8 @@ def _weight_digests(model: torch.nn.Module) -> Iterable[str]:
     for module in model.modules():
         with align_module_device(module):  # Offloaded weights are not in the module.
             for weight in (*module.parameters(recurse=False), *_saved_buffers(module)):
-                yield xxhash.xxh3_128_hexdigest(weight.data.cpu().contiguous().flatten().view(torch.uint8).numpy())
+                content = weight.data.cpu().contiguous().flatten().view(torch.uint8).numpy()
+                yield xxhash.xxh3_128_hexdigest(content.data)
 
 
 def _saved_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
