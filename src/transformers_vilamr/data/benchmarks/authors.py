@@ -16,8 +16,7 @@ from .rows import Fields, Row, Table
 def is_authors_file(path: Path) -> bool:
     if not path.is_file() or not {".json", ".jsonl"} & {suffix.lower() for suffix in path.suffixes}:
         return False
-    first = next(read_rows(path), None)
-    return isinstance(first, dict) and {"question_id", "choice", "img_dir"} <= first.keys()
+    return {"question_id", "choice", "img_dir"} <= next(read_rows(path), {}).keys()
 
 
 def load_authors_questions(path: Path, media_root: Location | None) -> datasets.Dataset:
@@ -34,7 +33,7 @@ def load_authors_questions(path: Path, media_root: Location | None) -> datasets.
             "question": row["question"],
             "choices": choices,
             "answer": None if row.get("answer") is None else letter_at(row["answer"], choices),
-            "tags": circular_tags(row) if "index" in row and "l2-category" in row else {"region": row.get("region")},
+            "tags": circular_tags(row) if "index" in row and "l2_category" in row else {"region": row.get("region")},
         }
 
     table = Table(path, Path(media_root or path.parent).expanduser().absolute())

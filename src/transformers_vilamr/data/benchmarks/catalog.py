@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -211,13 +212,15 @@ def load_questions(
     data: Any, source: Location | None = None, media_root: Location | None = None, **options: Any
 ) -> datasets.Dataset:
     """Records from a benchmark's name, the ViLaMR authors' question file, or whatever `load_examples` reads."""
-    benchmark = find_benchmark(data)
-    if source is not None and benchmark is None:
+    given = [name for name, value in options.items() if value]
+    if benchmark := find_benchmark(data):
+        if given:
+            raise ValueError(f"{benchmark.title} has a reader of its own, which takes no `{given[0]}`. Leave that out.")
+        return load_benchmark(benchmark.name, source, media_root=media_root)
+    if source is not None:
         raise ValueError(f"A source needs a benchmark's name, and '{data}' is none of: {', '.join(BENCHMARKS)}.")
-    if benchmark is None and not (isinstance(data, str | Path) and is_authors_file(Path(data))):
-        return load_examples(data, media_root, **options)
-    if given := [name for name, value in options.items() if value]:
-        raise ValueError(f"'{data}' has a reader of its own, which takes no `{given[0]}`. Leave that out.")
-    if benchmark is None:
-        return load_authors_questions(Path(data), media_root)
-    return load_benchmark(benchmark.name, source, media_root=media_root)
+    if isinstance(data, str) and re.fullmatch(r"[\w -]+", data) and not Path(data).exists():
+        raise FileNotFoundError(f"'{data}' is no file or folder, and none of the benchmarks: {', '.join(BENCHMARKS)}.")
+    if not given and isinstance(data, str | Path) and is_authors_file(path := Path(data).expanduser()):
+        return load_authors_questions(path, media_root)
+    return load_examples(data, media_root, **options)

@@ -4,11 +4,14 @@ import ast
 import base64
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from ..record import LETTERS
 from .rows import Row
 
+Item = TypeVar("Item")
+
+WHOLE_NUMBER = re.compile(r"\s*(\d{1,64})(?:\.0)?\s*")
 # Opens a line with "A. ", "A:", "A) " or "(A) ".
 _LINE_LABEL = r"^[ \t]*\(?{}[.:)]"
 
@@ -25,10 +28,20 @@ def as_list(value: Any) -> list[Any]:
     return value
 
 
+def as_index(value: Any) -> int:
+    if not (match := WHOLE_NUMBER.fullmatch(str(value))):
+        raise ValueError(f"{value!r:.60} is not an index.")
+    return int(match[1])
+
+
+def item_at(index: Any, items: Sequence[Item]) -> Item:
+    if as_index(index) >= len(items):
+        raise ValueError(f"its answer is {index}, but must be an index from 0 to {len(items) - 1}.")
+    return items[as_index(index)]
+
+
 def letter_at(index: Any, choices: Sequence[Any]) -> str:
-    if not str(index).strip().isdecimal() or int(index) >= len(choices):
-        raise ValueError(f"its answer is {index!r:.60}, but must be an index from 0 to {len(choices) - 1}.")
-    return LETTERS[int(index)]
+    return item_at(index, LETTERS[: len(choices)])
 
 
 def letter_of(answer: Any, choices: Sequence[str]) -> str:

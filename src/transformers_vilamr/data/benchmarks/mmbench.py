@@ -8,21 +8,19 @@ import datasets
 import openpyxl
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
-from .cells import embedded_image, text_of, without_padding
+from .cells import WHOLE_NUMBER, as_index, embedded_image, text_of, without_padding
 from .rows import Fields, Row
 
 _OPTIONS = "ABCD"
 # Pass k of a question has its index plus k times this. Some questions rotate only three of their four options, so the
 # file's own passes are grouped, never made again.
 _PASS_STEP = 1_000_000
-# An image cell no longer than this holds the index of the row that has the image.
-_LONGEST_REFERENCE = 64
 
 
 def read_mmbench(row: Row) -> Fields:
     answer = text_of(row.get("answer"))
     return {
-        "id": int(row["index"]),
+        "id": as_index(row["index"]),
         "images": [_image(row)],
         "context": text_of(row.get("hint")),
         "question": row["question"],
@@ -34,17 +32,17 @@ def read_mmbench(row: Row) -> Fields:
 
 def circular_tags(row: Row) -> dict[str, str | None]:
     return {
-        "question_group": str(int(row["index"]) % _PASS_STEP),
-        "category": text_of(row.get("l2-category")),
+        "question_group": str(as_index(row["index"]) % _PASS_STEP),
+        "category": text_of(row.get("l2_category")),
         "subcategory": text_of(row.get("category")),
     }
 
 
 def _image(row: Row) -> Any:
     if "image" not in row:  # A submission file, which serves for scoring.
-        return row.medium(f"images/{int(row['index']) % _PASS_STEP}.jpg")
+        return row.medium(f"images/{as_index(row['index']) % _PASS_STEP}.jpg")
     image = row["image"]
-    if isinstance(image, str | int) and len(str(image)) <= _LONGEST_REFERENCE and str(image).strip().isdecimal():
+    if isinstance(image, str | int) and WHOLE_NUMBER.fullmatch(str(image)):  # The index of the row that holds it.
         image = row.table.look_up(row.table.path, "index", image)["image"]
     return embedded_image(row, image)
 

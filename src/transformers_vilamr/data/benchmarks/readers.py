@@ -30,7 +30,7 @@ def read_mmstar(row: Row) -> Fields:
         raise ValueError("its question does not end in options.")
     return {
         "id": row["index"],
-        # The authors' result files have no images, and serve for scoring.
+        # A submission file has no images, and serves for scoring.
         "images": [embedded_image(row, row["image"]) if "image" in row else row.medium(f"images/{row['index']}.jpg")],
         "image_marks": ["<image 1>"] if "<image 1>" in row["question"] else [],
         "question": bare_question(stem),

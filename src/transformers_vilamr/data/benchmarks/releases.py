@@ -153,7 +153,7 @@ def _layouts(release: Release) -> list[list[str]]:
 
 def _download(release: Release, hub_id: str) -> Path:
     """Only the files that are read: `datasets` would fetch every split, and MMMU's test split alone is gigabytes."""
-    if not _HUB_ID.fullmatch(hub_id) or Path(hub_id).parent.is_dir():
+    if not _HUB_ID.fullmatch(hub_id):
         raise FileNotFoundError(f"'{hub_id}' does not exist. Give a file, a folder or a Hub id for {release.title}.")
     patterns = [pattern for layout in _layouts(release) for pattern in layout]
     patterns += [release.hub_media] if release.hub_media else []

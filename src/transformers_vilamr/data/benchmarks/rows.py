@@ -1,12 +1,14 @@
 """What a reader is given, and what it gives back."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..tables import read_rows
+from ..tables.table import plain_name
 
 Fields = dict[str, Any]
 
@@ -18,7 +20,7 @@ class Excluded:
     reason: str
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Table:
     """One file of a data set, or one split of it, and the folder where its relative paths start."""
 
@@ -42,19 +44,17 @@ class Table:
             if not path.is_file():
                 raise ValueError(f"it needs '{path}', which is missing.")
             rows = Table(path, self.media_root).rows()
-            self._lookups[path] = {str(row[column] if column else row.position).strip(): row for row in rows}
-        if (row := self._lookups[path].get(str(key).strip())) is None:
+            self._lookups[path] = {_key(row[column] if column else row.position): row for row in rows}
+        if (row := self._lookups[path].get(_key(key))) is None:
             raise ValueError(f"it needs the row with {column or 'position'} {key}, which '{path}' lacks.")
         return row
 
 
 class Row(dict[str, Any]):
-    """A raw row, with its column names in lower case, since copies of a data set differ in that."""
+    """A raw row, without what copies of a data set differ in: `L2-category` is `l2_category`, and 3.0 is 3."""
 
     def __init__(self, cells: Mapping[str, Any], table: Table, position: int) -> None:
-        if not isinstance(cells, Mapping):
-            raise ValueError(f"'{table.source}' must hold rows with named fields, but has {cells!r:.40}.")
-        super().__init__((str(column).strip().lower(), value) for column, value in cells.items())
+        super().__init__((plain_name(column), _before_pandas(value)) for column, value in cells.items())
         self.table = table
         self.position = position
 
@@ -69,6 +69,17 @@ class Row(dict[str, Any]):
             raise ValueError("its image or clip is missing.")
         # Plain strings, since `Path` objects would dominate the time to read a large file.
         return os.path.join(self.table.media_root, value) if isinstance(value, str) else value  # noqa: PTH118
+
+
+def _key(value: object) -> str:
+    return str(value).strip().removesuffix(".0")
+
+
+def _before_pandas(value: Any) -> Any:
+    """pandas writes a missing value as NaN, and then the whole numbers in its column as floats."""
+    if not isinstance(value, float):
+        return value
+    return None if math.isnan(value) else int(value) if value.is_integer() else value
 
 
 # From a raw row to the fields of its record, or of its records.

@@ -1,11 +1,12 @@
 """VCR and GD-VCR, whose sentences point at objects in the image."""
 
+import functools
 import json
 import re
 from pathlib import Path
 
-from .cells import as_list, letter_at
-from .rows import Fields, Row
+from .cells import as_list, item_at, letter_at
+from .rows import Fields, Row, Table
 
 # A word, or indexes into the row's objects.
 Sentence = list[str | list[int]]
@@ -18,8 +19,8 @@ _ADDED_SPACE = re.compile(
 def read_vcr(row: Row) -> list[Fields]:
     """One record for each task. They form a group, and Q->AR is the share of groups with both right."""
     answering = read_answering(row)
-    gold = as_list(row["answer_choices"])[int(row["answer_label"])]
-    question, answer, *reasons = write_out(row, [as_list(row["question"]), gold, *as_list(row["rationale_choices"])])
+    gold = item_at(row["answer_label"], as_list(row["answer_choices"]))
+    question, answer, *reasons = _write_out(row, [as_list(row["question"]), gold, *as_list(row["rationale_choices"])])
     justifying = answering | {
         "question": f"{question}\nThe answer is: {answer}\nWhich reason supports that answer best?",
         "choices": reasons,
@@ -39,10 +40,8 @@ def read_gd_vcr(row: Row) -> Fields:
 def read_answering(row: Row, with_rationale: bool = False) -> Fields:
     sentences = [as_list(row["question"]), *as_list(row["answer_choices"])]
     if with_rationale:
-        reasons = as_list(row["rationale_choices"])
-        letter_at(row["rationale_label"], reasons)
-        sentences.append(reasons[int(row["rationale_label"])])
-    question, *choices = write_out(row, sentences)
+        sentences.append(item_at(row["rationale_label"], as_list(row["rationale_choices"])))
+    question, *choices = _write_out(row, sentences)
     rationale = choices.pop() if with_rationale else None
     return {
         "id": row["annot_id"],
@@ -54,7 +53,7 @@ def read_answering(row: Row, with_rationale: bool = False) -> Fields:
     }
 
 
-def write_out(row: Row, sentences: list[Sentence]) -> list[str]:
+def _write_out(row: Row, sentences: list[Sentence]) -> list[str]:
     """Sentences as text. An object is "person3", counted from 1, and its first mention has its box."""
     objects, unmentioned = as_list(row["objects"]), _boxes(row)
 
@@ -73,12 +72,18 @@ def _boxes(row: Row) -> dict[int, str]:
         if not Path(row.medium(row["img_fn"])).exists():
             return {}
         raise ValueError(f"its box file '{path}' is missing. Unpack it with the images.")
+    boxes = _read_boxes(row.table, path)
+    if len(boxes) != len(as_list(row["objects"])):
+        raise ValueError(f"'{path}' does not have one box for each of its objects.")
+    return {index: f" {box}" for index, box in enumerate(boxes)}
+
+
+# An image's questions follow each other. `table` is in the key so that another load reads the file afresh.
+@functools.lru_cache(maxsize=1)
+def _read_boxes(table: Table, path: Path) -> list[list[float]]:
     try:
         metadata = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"its box file '{path}' is not valid JSON: {error}.") from None
-    if len(metadata["boxes"]) != len(as_list(row["objects"])):
-        raise ValueError(f"'{path}' does not have one box for each of its objects.")
     sizes = [metadata["width"], metadata["height"]] * 2
-    scaled = ([round(edge / size, 4) for edge, size in zip(box, sizes, strict=False)] for box in metadata["boxes"])
-    return {index: f" {box}" for index, box in enumerate(scaled)}
+    return [[round(edge / size, 4) for edge, size in zip(box[:4], sizes, strict=True)] for box in metadata["boxes"]]
