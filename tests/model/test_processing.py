@@ -1,7 +1,3 @@
-import base64
-import io
-
-import datasets
 import numpy as np
 import pytest
 import torch
@@ -12,18 +8,8 @@ from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
 import transformers_vilamr as vilamr
 from tests import tiny
+from tests.media_forms import SOURCES, STORED_AS
 from transformers_vilamr.data.tokenization import ChatTokenizer
-
-# How each EXIF orientation stores an upright picture.
-STORED_AS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_90,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_270,
-}
 
 
 def make_processor(**options):
@@ -35,22 +21,6 @@ def make_processor(**options):
 @pytest.fixture(scope="module")
 def processor():
     return make_processor()
-
-
-def data_set_cell(path, decode):
-    features = datasets.Features(image=datasets.Image(decode=decode))
-    return datasets.Dataset.from_dict({"image": [{"bytes": path.read_bytes(), "path": None}]}, features)[0]["image"]
-
-
-SOURCES = {
-    "path": lambda path: path,
-    "name": str,
-    "bytes": lambda path: path.read_bytes(),
-    "base64": lambda path: "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode(),
-    "PIL": lambda path: Image.open(io.BytesIO(path.read_bytes())),
-    "cell": lambda path: data_set_cell(path, decode=True),
-    "raw cell": lambda path: data_set_cell(path, decode=False),
-}
 
 
 @pytest.fixture(params=SOURCES)

@@ -12,9 +12,8 @@ from PIL import Image
 from .files import MediaSource, name_of, open_file
 
 MAX_AUDIO_SECONDS = 2 * 3600
-# Above this rate the limit on length shrinks in proportion, so that it bounds the memory too.
-_USUAL_RATE = 48_000
-_BLOCK_FRAMES = 2**16
+# Past 48 kHz stereo the limit on length shrinks in proportion, so that it bounds the memory too.
+_USUAL_SAMPLES_PER_SECOND = 2 * 48_000
 # libsndfile would also play a MATLAB file, and takes the mark that opens UTF-16 text for MPEG layer I.
 _FORMATS = ("WAV", "WAVEX", "RF64", "W64", "FLAC", "MP3", "OGG", "AIFF", "CAF", "AU", "NIST")
 _UTF_16_MARK = b"\xff\xfe"
@@ -32,8 +31,10 @@ def read_audio(source: MediaSource) -> tuple[np.ndarray, int]:
         samples, sampling_rate = _from_array(source)
     else:
         with open_sound(source) as sound:
-            _check_length(source, sound.frames, sound.samplerate)
-            samples, sampling_rate = _mix_down(sound), sound.samplerate
+            _check_length(source, sound.frames * sound.channels, sound.samplerate * sound.channels)
+            # In one call: soundfile seeks between reads, which garbles an MP3.
+            samples, sampling_rate = sound.read(sound.frames, dtype="float32"), sound.samplerate
+        samples = samples if samples.ndim == 1 else samples.mean(axis=1)
     if not samples.size:
         raise ValueError(f"{name_of(source)} holds no sound.")
     if not np.isfinite(samples).all():
@@ -55,15 +56,8 @@ def open_sound(source: MediaSource) -> Iterator[soundfile.SoundFile]:
                 yield sound
         except soundfile.LibsndfileError as error:
             raise ValueError(f"{not_audio}: {error.error_string}") from error
-
-
-def _mix_down(sound: soundfile.SoundFile) -> np.ndarray:
-    """A block at a time, so that the memory does not grow with the channels. An MP3's stated length is an estimate."""
-    samples, count = np.empty(sound.frames, dtype=np.float32), 0
-    while len(block := sound.read(min(_BLOCK_FRAMES, len(samples) - count), dtype="float32", always_2d=True)):
-        samples[count : count + len(block)] = block.mean(axis=1)
-        count += len(block)
-    return samples[:count]
+        except TypeError as error:  # For a file named *.raw, soundfile asks for the rate.
+            raise ValueError(f"{not_audio}.") from error
 
 
 def _from_array(source: Any) -> tuple[np.ndarray, int]:
@@ -82,7 +76,7 @@ def _from_array(source: Any) -> tuple[np.ndarray, int]:
     return samples.astype(np.float32, copy=False), round(sampling_rate)
 
 
-def _check_length(source: MediaSource, frames: int, sampling_rate: float) -> None:
-    limit = MAX_AUDIO_SECONDS * min(1, _USUAL_RATE / sampling_rate)
-    if frames > limit * sampling_rate:
+def _check_length(source: MediaSource, samples: int, samples_per_second: float) -> None:
+    limit = MAX_AUDIO_SECONDS * min(1, _USUAL_SAMPLES_PER_SECOND / samples_per_second)
+    if samples > limit * samples_per_second:
         raise ValueError(f"{name_of(source)} is over the limit of {limit / 60:.0f} minutes of audio. Split it.")

@@ -4,7 +4,6 @@ import io
 import os
 import re
 import time
-from pathlib import Path
 from typing import Any
 
 import httpx2
@@ -51,11 +50,12 @@ def open_file(source: MediaSource) -> io.BufferedReader | io.BytesIO:
             f"{name_of(source)} is a URL, and URLs are not fetched unasked. Download it and give its path, "
             "or load the data with `allow_urls`."
         )
-    if not os.path.isfile(content):  # noqa: PTH113 (`Path.is_file` raises for a name that is too long.)
+    # A `Path` would cost more than the header of a small image, and raises for a name that is too long.
+    if not os.path.isfile(content):  # noqa: PTH113
         raise ValueError(f"{name_of(source)} does not exist, or is not a file.")
-    _check_size(source, Path(content).stat().st_size, MAX_FILE_BYTES)
+    _check_size(source, os.path.getsize(content), MAX_FILE_BYTES)  # noqa: PTH202
     try:
-        return Path(content).open("rb")
+        return open(content, "rb")  # noqa: PTH123
     except OSError as error:
         raise ValueError(f"{name_of(source)} cannot be opened: {error.strerror}.") from error
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from .files import MediaSource, name_of, open_file
 
@@ -28,7 +28,17 @@ with contextlib.suppress(ImportError):  # An extra, because its wheels are under
 _HEIC_SIGNATURES = (b"ftypheic", b"ftypheix", b"ftypmif1")
 _END_OF_JPEG = b"\xff\xd9"
 _PNG_ROTATION_TAGS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
-_DECODER_ERRORS = (OSError, SyntaxError, TypeError, ValueError, EOFError, RuntimeError, struct.error)
+# `ImageOps.exif_transpose` also rewrites the other tags, and fails on those that a camera wrote wrongly.
+_UPRIGHT_BY = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_DECODER_ERRORS = (OSError, SyntaxError, TypeError, ValueError, LookupError, EOFError, RuntimeError, struct.error)
 _TOO_LARGE = f"is over the limit of {MAX_PIXELS // 10**6} megapixels, or of {MAX_EDGE:,} pixels a side. Scale it down."
 
 _pillow_limit_lock = threading.Lock()
@@ -42,7 +52,7 @@ def load_image(source: MediaSource) -> Image.Image:
         with _naming_errors(source):
             image = Image.fromarray(source) if isinstance(source, np.ndarray) else source
             _check_pixels(image)
-            return _as_shown(image.copy() if image.info else image)
+            return _as_shown(image)
     with open_file(source) as file, _naming_errors(source):
         return _as_shown(_open(file))
 
@@ -66,7 +76,7 @@ def read_checked(source: MediaSource, scans_jpeg: bool) -> tuple[bytes, tuple[in
             if scans_jpeg or not content.endswith(_END_OF_JPEG):
                 image.draft(None, (1, 1))
                 image.load()
-            if image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+            if _orientation(image) in (5, 6, 7, 8):
                 width, height = height, width
         else:
             width, height = _as_shown(image).size
@@ -108,9 +118,20 @@ def _check_pixels(image: Image.Image) -> None:
         raise ValueError("it has no pixels")
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
-    """Works in place where it can, since a copy of a large photo takes most of a gigabyte."""
-    ImageOps.exif_transpose(image, in_place=True)
+def _orientation(image: Image.Image) -> int:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except _DECODER_ERRORS:  # A viewer shows an image with damaged tags as it is stored.
+        return 1
+
+
+def _as_shown(stored: Image.Image) -> Image.Image:
+    """The result has no metadata, so it passes through again without a copy. `stored` is left as it is."""
+    if type(stored) is Image.Image and stored.mode == "RGB" and not stored.info and _orientation(stored) == 1:
+        return stored
+    stored.load()  # This turns a TIFF, and finds a PNG's last tags.
+    turn = _UPRIGHT_BY.get(_orientation(stored))
+    image = stored if turn is None else stored.transpose(turn)
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_eight_bits(image)
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
@@ -120,7 +141,8 @@ def _as_shown(image: Image.Image) -> Image.Image:
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image if image.mode == "RGB" else image.convert("RGB")
+    if image is stored or image.mode != "RGB":
+        image = image.convert("RGB")
     image.info = {}
     return image
 

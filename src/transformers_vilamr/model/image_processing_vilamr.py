@@ -7,7 +7,6 @@ import re
 from typing import Any, Literal
 
 import torch
-from huggingface_hub.utils import httpx
 from PIL import Image
 from transformers import BatchFeature
 from transformers.image_processing_backends import TorchvisionBackend
@@ -60,13 +59,15 @@ class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
     def __init__(self, **kwargs: Unpack[ViLaMRImageProcessorKwargs]) -> None:
         super().__init__(**kwargs)
         self.auto_map = dict(IMAGE_PROCESSOR_AUTO_MAP)
+        if self.fit not in ("pad", "crop", "stretch"):
+            raise ValueError(f"`fit` must be 'pad', 'crop' or 'stretch', but is {self.fit!r}.")
 
     def fetch_images(self, images: Any) -> Any:
         """Take what Transformers' image processors take, but decode it so that transparency and 16 bits survive."""
         if isinstance(images, list | tuple):
             return [self.fetch_images(image) for image in images]
-        if isinstance(images, str) and images.startswith(("http://", "https://")):
-            images = httpx.get(images, follow_redirects=True).raise_for_status().content
+        if media.is_url(images):
+            images = media.fetch(images)
         elif isinstance(images, str) and _BASE64_IMAGE.fullmatch(images) and not os.path.isfile(images):  # noqa: PTH113
             images = base64.b64decode(images.rpartition(",")[2])
         if isinstance(images, str | os.PathLike | bytes | dict | Image.Image):
@@ -76,7 +77,7 @@ class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
     def get_tile_grid(self, height: int, width: int, max_tiles: int | None = None) -> tuple[int, int]:
         """Rows and columns of tiles for an image of this size, or (0, 0) if it gets only the whole view."""
         max_tiles = self.max_tiles if max_tiles is None else max_tiles
-        if not 1 <= max_tiles <= MAX_TILES:
+        if max_tiles not in range(1, MAX_TILES + 1):
             raise ValueError(f"`max_tiles` must be between 1 and {MAX_TILES}, but is {max_tiles}.")
         if max_tiles < 4:
             return 0, 0
