@@ -1,24 +1,83 @@
-"""Writing a new model folder: never over another, and never half of one."""
+"""Writing a model folder so that an interruption never leaves half a model, or a mix of two."""
 
-import tempfile
+import contextlib
+import re
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
+from peft.utils import CONFIG_NAME as ADAPTER_CONFIG_NAME
 from transformers import PreTrainedModel, ProcessorMixin
+from transformers.utils import CONFIG_NAME
 
 from .parts import Name
+
+# A folder loads as a model only while it has one of these.
+MODEL_CONFIGS = (ADAPTER_CONFIG_NAME, CONFIG_NAME)
+# An earlier model's weights would be loaded in place of, or on top of, new ones that have other names.
+_WEIGHTS = ("adapter_model.safetensors", "model.safetensors*", "model-*-of-*.safetensors")
+# The stages of a save inside a folder that exists. `Trainer` pushes nothing that starts with an underscore.
+_WRITING, _WRITTEN, _MOVING = "_writing", "_written", "_moving"
+# Safetensors, tokenizers and PyTorch each report a failed write with a type of their own.
+_WRITE_FAILURE = re.compile(r"\[Errno \d+\]|\(os error \d+\)|inline_container|iostream")
 
 
 def check_is_free(folder: Name) -> None:
     path = Path(folder)
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    finish_save(path)
+    if path.exists() and (not path.is_dir() or any(entry.name != _WRITING for entry in path.iterdir())):
         raise FileExistsError(f"'{folder}' exists and is not an empty folder. Choose another, or remove it.")
 
 
 def save_whole(folder: Name, model: PreTrainedModel, processor: ProcessorMixin) -> None:
-    path = Path(folder).resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}-") as scratch:
-        partial = Path(scratch, path.name)
-        model.save_pretrained(partial)
-        processor.save_pretrained(partial)
-        partial.rename(path)
+    check_is_free(folder)
+    with staged(Path(folder)) as staging:
+        model.save_pretrained(staging)
+        processor.save_pretrained(staging)
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A folder to save a model in. If the block ends well, that model replaces `folder`'s, whose other files stay."""
+    folder = folder.resolve()
+    finish_save(folder)
+    is_new = not folder.exists()
+    staging = folder.with_name(f"_writing-{folder.name}") if is_new else folder / _WRITING
+    shutil.rmtree(staging, ignore_errors=True)  # What a kill left.
+    try:
+        with explaining_write_errors(folder):
+            staging.mkdir(parents=True)
+            yield staging
+            staging.rename(folder if is_new else folder / _WRITTEN)
+            finish_save(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        finish_save(folder)  # Ctrl-C does not stop it halfway.
+
+
+def finish_save(folder: Path) -> None:
+    """Move a fully written model into place. Killed at any point, it goes on from there when it is called again."""
+    if (folder / _WRITTEN).is_dir():
+        for pattern in (*MODEL_CONFIGS, *_WEIGHTS):
+            for path in folder.glob(pattern):
+                path.unlink()
+        (folder / _WRITTEN).rename(folder / _MOVING)
+    if (folder / _MOVING).is_dir():
+        for path in sorted((folder / _MOVING).iterdir(), key=lambda path: path.name in MODEL_CONFIGS):
+            if (folder / path.name).is_dir():
+                shutil.rmtree(folder / path.name)
+            path.replace(folder / path.name)
+        (folder / _MOVING).rmdir()
+
+
+@contextlib.contextmanager
+def explaining_write_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not _WRITE_FAILURE.search(str(error)):
+            raise
+        raise OSError(
+            f"'{folder}' could not be saved, and what was saved before is intact. If the disk is full, free some "
+            f"space and run this again. ({error})"
+        ) from error

@@ -13,5 +13,9 @@ def train(context: typer.Context, recipe: Annotated[Path, typer.Argument(help="A
     """Tune a model. A flag overrides any field of the recipe, as in --learning_rate 1e-4."""
     from ..training.recipe import run_recipe  # It imports trl, which `ask` need not wait for.
 
-    trainer = run_recipe(recipe, context.args)
+    try:
+        trainer = run_recipe(recipe, context.args)
+    except KeyboardInterrupt:
+        typer.echo("\nInterrupted. The same command goes on from the last checkpoint.", err=True)
+        raise typer.Exit(130) from None
     trainer.accelerator.print(f"Saved to {trainer.args.output_dir}.")

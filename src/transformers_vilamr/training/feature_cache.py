@@ -46,15 +46,19 @@ class FeatureCache:
         try:
             os.utime(path)
             return load(path.read_bytes())
-        except (FileNotFoundError, SafetensorError):
+        except (OSError, SafetensorError):
             return None
 
     def put(self, key: str, tensors: Tensors) -> None:
         content = save({name: tensor.contiguous().cpu() for name, tensor in tensors.items()})
-        if self._reserve(len(content)):
-            partial = self.directory / f"{uuid.uuid4().hex}{_SUFFIX}.partial"
-            partial.write_bytes(content)
-            partial.replace(self.directory / f"{key}{_SUFFIX}")
+        partial = self.directory / f"{uuid.uuid4().hex}{_SUFFIX}.partial"
+        with contextlib.suppress(OSError):  # A full disk costs only the time to encode the image again.
+            if self._reserve(len(content)):
+                try:
+                    partial.write_bytes(content)
+                    partial.replace(self.directory / f"{key}{_SUFFIX}")
+                finally:
+                    partial.unlink(missing_ok=True)
 
     @property
     def _ledger(self) -> Path:

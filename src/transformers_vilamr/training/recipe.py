@@ -1,87 +1,90 @@
-"""A training run from a YAML recipe, in TRL's own field names."""
+"""A training run from a YAML recipe."""
 
-import dataclasses
-import difflib
-import shutil
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
-import yaml
-from transformers import set_seed
-from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
+import datasets
+from transformers import PreTrainedModel, ProcessorMixin, set_seed
+from trl import get_peft_config, get_quantization_config
 
 from ..building.loading import load_pretrained
+from ..building.output import finish_save
 from ..data.loading import load_examples
 from .configuration import ViLaMRTrainingConfig
-from .resuming import last_checkpoint
+from .recipe_settings import ModelArguments, RecipeArguments, read_recipe, to_arguments
+from .recipe_yaml import check_is_known
+from .run_folder import RunFolder
 from .trainer import ViLaMRTrainer
 
-
-@dataclasses.dataclass
-class RecipeArguments:
-    dataset_name: str | None = dataclasses.field(default=None, metadata={"help": "A file of examples."})
-    eval_dataset_name: str | None = dataclasses.field(default=None, metadata={"help": "A file to evaluate on."})
-    media_root: str | None = dataclasses.field(
-        default=None, metadata={"help": "Where the files' relative paths start."}
-    )
-    image_processor_options: dict | str | None = dataclasses.field(
-        default=None, metadata={"help": "The model's own resolution settings, such as `max_tiles` or `size`."}
-    )
-    overwrite_output_dir: bool = dataclasses.field(
-        default=False, metadata={"help": "Start anew in a folder that holds a model or checkpoints."}
-    )
-
-    def __post_init__(self) -> None:
-        if isinstance(self.image_processor_options, str):  # From a flag.
-            self.image_processor_options = yaml.safe_load(self.image_processor_options)
-        if not isinstance(self.image_processor_options, dict | None):
-            raise ValueError('`image_processor_options` must be a mapping, such as "{max_tiles: 4}".')
-
-
-@dataclasses.dataclass
-class ModelArguments(ModelConfig):
-    dtype: str | None = dataclasses.field(
-        default=None, metadata={"help": "Defaults to the checkpoint's, or to float32 where half precision is slow."}
-    )
-
-
-class _RecipeParser(TrlParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(message)
+# What a resumed run must share with its checkpoint, besides what the trainer itself compares.
+_LAYOUT = ("model_name_or_path", "use_peft", "lora_r", "lora_alpha", "lora_target_modules", "image_processor_options")
+_USUAL_MODEL_OPTIONS = ("dtype", "attn_implementation", "device_map", "revision", "trust_remote_code", "cache_dir")
 
 
 def parse_recipe(
     path: Path, overrides: Sequence[str] = ()
 ) -> tuple[RecipeArguments, ModelArguments, ViLaMRTrainingConfig]:
-    parser = _RecipeParser((RecipeArguments, ModelArguments, ViLaMRTrainingConfig), allow_abbrev=False)
-    parser.set_defaults(disable_tqdm=False)  # Or quiet logging would hide the progress bar too.
-    try:
-        *parsed, unknown = parser.parse_args_and_config(
-            ["--config", str(path), *overrides], return_remaining_strings=True
-        )
-    except yaml.YAMLError as error:
-        raise ValueError(f"'{path}' is not valid YAML: {error}") from None
-    if unknown:
-        name = unknown[0].lstrip("-").partition("=")[0]
-        known = [field.name for arguments in parsed for field in dataclasses.fields(arguments)]
-        [nearest] = difflib.get_close_matches(name, known, n=1, cutoff=0)
-        raise ValueError(f"`{name}` is not a setting. Did you mean `{nearest}`?")
-    return tuple(parsed)
+    return to_arguments(read_recipe(path, overrides))
 
 
 def run_recipe(path: Path, overrides: Sequence[str] = ()) -> ViLaMRTrainer:
     """Train and save. A run that was interrupted goes on from its last checkpoint."""
-    recipe, model_args, args = parse_recipe(path, overrides)
-    if recipe.dataset_name is None:
+    settings = read_recipe(path, overrides)
+    recipe, model_args, args = to_arguments(settings)
+    if not recipe.dataset_name:
         raise ValueError(f"'{path}' names no data. Set `dataset_name` there, or pass --dataset_name FILE.")
-    checkpoint = args.resume_from_checkpoint or _checkpoint_to_resume(
-        Path(args.output_dir), recipe.overwrite_output_dir
-    )
-    train_dataset = load_examples(recipe.dataset_name, recipe.media_root)
-    eval_dataset = recipe.eval_dataset_name and load_examples(recipe.eval_dataset_name, recipe.media_root)
+    with args.main_process_first(local=False):
+        finish_save(Path(args.output_dir))
+    folder = RunFolder(Path(args.output_dir), settings, recipe.overwrite_output_dir)
+    folder.check_nothing_is_lost()
+    train_dataset, eval_dataset = _load_data(recipe)
 
     set_seed(args.seed)
+    model, processor = _load_model(recipe, model_args, args)
+    trainer = ViLaMRTrainer(
+        model,
+        args,
+        train_dataset=train_dataset,
+        eval_dataset=eval_dataset,
+        processing_class=processor,
+        peft_config=get_peft_config(model_args),
+    )
+    trainer.dataset_name = recipe.dataset_name
+    trainer.layout |= {name: settings[name] for name in _LAYOUT}
+
+    checkpoint = folder.checkpoint_to_resume(args.resume_from_checkpoint, trainer.layout)
+    trainer.check_can_train(checkpoint)
+    trainer.accelerator.wait_for_everyone()
+    if args.should_save:
+        folder.begin(is_resumed=checkpoint is not None)
+    if checkpoint:
+        trainer.accelerator.print(f"Resuming from {checkpoint}.")
+    trainer.train(resume_from_checkpoint=checkpoint)
+    trainer.save_model()
+    if args.should_save:
+        folder.end()
+    if eval_dataset and args.eval_strategy == "no":
+        trainer.evaluate()
+    return trainer
+
+
+def _load_data(recipe: RecipeArguments) -> tuple[datasets.Dataset, datasets.Dataset | None]:
+    def load(name: str, split: str | None) -> datasets.Dataset:
+        config = recipe.dataset_config if name == recipe.dataset_name else None
+        options = {option: getattr(recipe, option) for option in ("columns", "encoding", "allow_urls")}
+        return load_examples(name, recipe.media_root, config=config, split=split, **options)
+
+    assert recipe.dataset_name
+    train_dataset = load(recipe.dataset_name, recipe.dataset_train_split)
+    if not (recipe.eval_dataset_name or recipe.dataset_test_split):
+        return train_dataset, None
+    return train_dataset, load(recipe.eval_dataset_name or recipe.dataset_name, recipe.dataset_test_split)
+
+
+def _load_model(
+    recipe: RecipeArguments, model_args: ModelArguments, args: ViLaMRTrainingConfig
+) -> tuple[PreTrainedModel, ProcessorMixin]:
     if model_args.load_in_4bit:
         model_args.dtype = model_args.dtype or ("bfloat16" if args.bf16 else "float32")
     options = {
@@ -90,37 +93,11 @@ def run_recipe(path: Path, overrides: Sequence[str] = ()) -> ViLaMRTrainer:
         "dtype": model_args.dtype,
         "attn_implementation": model_args.attn_implementation,
         "quantization_config": get_quantization_config(model_args),
-    } | (args.model_init_kwargs or {})
-    model, processor = load_pretrained(model_args.model_name_or_path, trainable=True, **options)
-    args.model_init_kwargs = None
-    trainer = ViLaMRTrainer(
-        model,
-        args,
-        train_dataset=train_dataset,
-        eval_dataset=eval_dataset or None,
-        processing_class=processor,
-        peft_config=get_peft_config(model_args),
-    )
-    trainer.dataset_name = recipe.dataset_name
-    trainer.layout |= {name: getattr(model_args, name) for name in ("model_name_or_path", "use_peft", "lora_r")}
-    if recipe.overwrite_output_dir and not checkpoint and trainer.is_world_process_zero():
-        for old_checkpoint in Path(args.output_dir).glob("checkpoint-*"):  # A later resume could pick one.
-            shutil.rmtree(old_checkpoint)
-    if checkpoint:
-        trainer.accelerator.print(f"Resuming from {checkpoint}.")
-    trainer.train(resume_from_checkpoint=checkpoint)
-    trainer.save_model()
-    if eval_dataset and args.eval_strategy == "no":
-        trainer.evaluate()
-    return trainer
-
-
-def _checkpoint_to_resume(output_dir: Path, overwrite: bool) -> str | None:
-    if overwrite:
-        return None
-    if any((output_dir / name).exists() for name in ("config.json", "adapter_config.json")):
-        raise ValueError(
-            f"'{output_dir}' holds a model already. Choose another --output_dir, or pass --overwrite_output_dir."
-        )
-    checkpoint = last_checkpoint(output_dir)
-    return str(checkpoint) if checkpoint else None
+    }
+    given, args.model_init_kwargs = args.model_init_kwargs or {}, None
+    try:
+        return load_pretrained(model_args.model_name_or_path, trainable=True, **options | given)
+    except TypeError as error:  # What `from_pretrained` does not know, it hands to the model's constructor.
+        if (unexpected := re.search(r"unexpected keyword argument '(\w+)'", str(error))) and unexpected[1] in given:
+            check_is_known(unexpected[1], _USUAL_MODEL_OPTIONS, within="model_init_kwargs")
+        raise

@@ -1,23 +1,17 @@
-"""Saving an adapter so that the folder loads by itself."""
+"""The final save, and saving an adapter so that the folder loads by itself."""
 
+import filecmp
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from peft import PeftModel, get_base_model_state_dict
-from peft.utils import CONFIG_NAME as ADAPTER_CONFIG_NAME
-from peft.utils import SAFETENSORS_WEIGHTS_NAME as ADAPTER_WEIGHTS_NAME
 from transformers import ProcessorMixin
 from transformers.utils import CONFIG_NAME
 
 from ..building.loading import ADAPTER_FOLDER, BASE_FOLDER
 from ..building.merge import load_merged
-
-
-def remove_adapter_files(folder: Path) -> None:
-    """`from_pretrained` would apply an adapter that an earlier save left beside a whole model."""
-    for name in (ADAPTER_CONFIG_NAME, ADAPTER_WEIGHTS_NAME):
-        (folder / name).unlink(missing_ok=True)
+from ..building.output import staged
 
 
 class AdapterSaver:
@@ -48,31 +42,49 @@ class AdapterSaver:
 
     def write_base(self) -> None:
         """Give a model that was just grafted or assembled a place, which its checkpoints can name."""
-        if self.is_base_unsaved and not self._has_written_base:
-            weights = get_base_model_state_dict(self.model)
-            self.model.get_base_model().save_pretrained(self.local_base, state_dict=weights)
-            self.processor.save_pretrained(self.local_base)
-            self._has_written_base = True
+        if not self.is_base_unsaved or self._has_written_base:
+            return
+        assert self.local_base is not None
+        with staged(self.local_base) as staging:
+            self.model.get_base_model().save_pretrained(staging, state_dict=get_base_model_state_dict(self.model))
+            self.processor.save_pretrained(staging)
+            weights = [path.name for path in staging.glob("*.safetensors")]
+            if self.local_base.exists() and filecmp.cmpfiles(staging, self.local_base, weights, False)[0] != weights:
+                # An earlier run's adapter would load on this other base without complaint. Its merged model stays.
+                shutil.rmtree(self.local_base.with_name(ADAPTER_FOLDER), ignore_errors=True)
+        self._has_written_base = True
 
-    def save_merged(self, folder: Path, save_adapter: Callable[[str], None]) -> None:
+    def save_merged(self, folder: Path, staging: Path, save_adapter: Callable[[str], None]) -> None:
         """Merges a copy from disk, so that the model in training, which may be sharded or quantised, stays as it is."""
         assert self.local_base is not None
-        self.write_base()
         base = (folder / BASE_FOLDER).resolve()
         if base != self.local_base:
             others = shutil.ignore_patterns(*(path.name for path in self.local_base.iterdir() if path.is_dir()))
-            shutil.copytree(self.local_base, base, ignore=others, dirs_exist_ok=True)
+            shutil.copytree(self.local_base, staging / BASE_FOLDER, ignore=others)
         self._name_base(base)
         try:
-            save_adapter(str(folder / ADAPTER_FOLDER))
+            save_adapter(str(staging / ADAPTER_FOLDER))
         finally:
             self._name_base(self.local_base)
-        merged = load_merged(folder / ADAPTER_FOLDER)
+        merged = load_merged(staging / ADAPTER_FOLDER)
         merged.generation_config = self.model.generation_config
-        merged.save_pretrained(folder)
-        self.processor.save_pretrained(folder)
-        remove_adapter_files(folder)
+        merged.save_pretrained(staging)
+        self.processor.save_pretrained(staging)
 
     def _name_base(self, folder: Path) -> None:
         for config in self.model.peft_config.values():
             config.base_model_name_or_path = str(folder)
+
+
+def save_final(
+    folder: Path, save_as_trainer_does: Callable[[str], None], adapter: AdapterSaver | None, is_pushed: bool, card: str
+) -> None:
+    if adapter:
+        adapter.check_destination(folder, is_pushed)
+        adapter.write_base()
+    with staged(folder) as staging:
+        if adapter and adapter.must_merge(is_pushed):
+            adapter.save_merged(folder, staging, save_as_trainer_does)
+        else:
+            save_as_trainer_does(str(staging))
+        (staging / "README.md").write_text(card, encoding="utf-8")

@@ -11,6 +11,7 @@ from typing import Any
 import datasets
 import torch
 from accelerate.utils import is_peft_model
+from huggingface_hub import ModelCard
 from peft import PeftConfig
 from peft.helpers import disable_input_dtype_casting
 from torch.utils.data import DataLoader, Sampler
@@ -33,7 +34,7 @@ from .labels import Labeller
 from .loss import PoolLosses, score_with_own_head, scoring_only
 from .model_card import build_model_card
 from .preflight import check_rows
-from .saving import AdapterSaver, remove_adapter_files
+from .saving import AdapterSaver, save_final
 from .schedule import Schedule
 
 
@@ -175,13 +176,24 @@ class ViLaMRTrainer(SFTTrainer):
             resume_from_checkpoint = str(resuming.last_checkpoint(self.args.output_dir) or "")
             if not resume_from_checkpoint:
                 raise ValueError(f"'{self.args.output_dir}' holds no checkpoint to resume from.")
-        if resume_from_checkpoint:
-            resuming.check_layout(Path(resume_from_checkpoint), self.layout)
+        self.check_can_train(resume_from_checkpoint or None)
         if self.args.world_size > 1 and not self.is_fsdp_enabled and self.model_wrapped is self.model:
             distributed.forget_evaluation_setup(self.model)
         self._write_base()
         self.accelerator.print(self.schedule.summary())
         return super().train(resume_from_checkpoint, **kwargs)
+
+    def check_can_train(self, checkpoint: str | None) -> None:
+        """Refuse, before anything is written, a checkpoint of another run or a folder that cannot take the result."""
+        if checkpoint:
+            resuming.check_layout(Path(checkpoint), self.layout)
+        if self._adapter_saver:
+            self._adapter_saver.check_destination(Path(self.args.output_dir), self._is_pushed)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # Resumed from its final checkpoint, `Trainer` would take one step too many.
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(*args, **kwargs)
 
     def _write_base(self) -> None:
         if self._adapter_saver and self.args.should_save:
@@ -260,7 +272,11 @@ class ViLaMRTrainer(SFTTrainer):
         if self.args.eval_max_new_tokens and not self.args.plain_captions:
             with distributed.unsharded(self.accelerator, self.model, self._inner):
                 scores = generated_accuracy(
-                    self.model, self.processing_class, dataloader.dataset, self.args.eval_max_new_tokens
+                    self.model,
+                    self.processing_class,
+                    dataloader.dataset,
+                    self.args.eval_max_new_tokens,
+                    self.args.eval_metric,
                 )
             output.metrics.update({f"{metric_key_prefix}_{name}": score for name, score in scores.items()})
         return output
@@ -270,14 +286,20 @@ class ViLaMRTrainer(SFTTrainer):
         return self.hub_model_id is not None
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         self._is_saving_checkpoint = True
         try:
-            super()._save_checkpoint(model, trial)
+            with resuming.saving_checkpoint(checkpoint, self.accelerator, self.args.should_save):
+                super()._save_checkpoint(model, trial)
         finally:
             self._is_saving_checkpoint = False
 
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # The state comes next, and marks every rank's files as written.
+
     def _save(self, output_dir: str | None = None, state_dict: dict[str, torch.Tensor] | None = None) -> None:
-        folder, saver = Path(output_dir or self.args.output_dir), self._adapter_saver
+        folder = Path(output_dir or self.args.output_dir)
         save_as_trainer_does = functools.partial(super()._save, state_dict=state_dict)
         if not self.args.should_save:
             save_as_trainer_does(str(folder))
@@ -286,15 +308,7 @@ class ViLaMRTrainer(SFTTrainer):
             save_as_trainer_does(str(folder))
             resuming.save_layout(folder, self.layout)
         else:
-            if saver:
-                saver.check_destination(folder, self._is_pushed)
-            folder.mkdir(parents=True, exist_ok=True)
-            if saver and saver.must_merge(self._is_pushed):
-                saver.save_merged(folder, save_as_trainer_does)
-            else:
-                remove_adapter_files(folder)
-                save_as_trainer_does(str(folder))
-            self._write_model_card(folder)
+            save_final(folder, save_as_trainer_does, self._adapter_saver, self._is_pushed, str(self._card(folder)))
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         # An adapter whose base is on this disk is of no use on the Hub, and would later shadow the merged model.
@@ -305,11 +319,13 @@ class ViLaMRTrainer(SFTTrainer):
         self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
     ) -> None:
         self.dataset_name = dataset_name or self.dataset_name
-        if self.is_world_process_zero():
-            self._write_model_card(Path(self.args.output_dir), [tags] if isinstance(tags, str) else tags)
+        # TRL asks for one at each checkpoint, when the folder may still hold an earlier model.
+        if self.is_world_process_zero() and (self._is_pushed or not self._is_saving_checkpoint):
+            folder = Path(self.args.output_dir)
+            self._card(folder, [tags] if isinstance(tags, str) else tags).save(folder / "README.md")
 
-    def _write_model_card(self, folder: Path, tags: list[str] | None = None) -> None:
-        build_model_card(
+    def _card(self, folder: Path, tags: list[str] | None = None) -> ModelCard:
+        return build_model_card(
             self._inner.config,
             self.args,
             self.schedule,
@@ -317,7 +333,7 @@ class ViLaMRTrainer(SFTTrainer):
             dataset_name=self.dataset_name,
             tags=[*self._tag_names, *(tags or [])],
             has_adapter=self._adapter_saver is not None,
-        ).save(folder / "README.md")
+        )
 
 
 def _as_our_config(args: TrainingArguments | None) -> ViLaMRTrainingConfig:

@@ -1,0 +1,63 @@
+"""What `vilamr train` does with an output folder that is not empty: resume, refuse, or start anew."""
+
+import contextlib
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from ..building.loading import ADAPTER_FOLDER, BASE_FOLDER
+from ..building.output import MODEL_CONFIGS
+from . import resuming
+
+# There from the first step until the model is saved. It holds a digest of the settings, since they may hold a key.
+_UNFINISHED_FILE = "_unfinished"
+
+
+class RunFolder:
+    def __init__(self, path: Path, settings: object, overwrite: bool) -> None:
+        self.path = path
+        self.overwrite = overwrite
+        self._digest = hashlib.sha256(repr(settings).encode()).hexdigest()
+        self._mark = path / _UNFINISHED_FILE
+        self._is_this_run = self._mark.is_file() and self._mark.read_text() == self._digest
+
+    def check_nothing_is_lost(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"'{self.path}' is a file. Choose another --output_dir.")
+        if self.overwrite or self._is_this_run:
+            return
+        remedy = "Choose another --output_dir, or pass --overwrite_output_dir."
+        if any((self.path / name).exists() for name in MODEL_CONFIGS):
+            raise ValueError(f"'{self.path}' holds a model already. {remedy}")
+        if not (self._mark.exists() or resuming.last_checkpoint(self.path)):
+            for name in ("README.md", BASE_FOLDER, ADAPTER_FOLDER, *(path.name for path in self._checkpoints())):
+                if (self.path / name).exists():
+                    raise ValueError(f"'{self.path / name}' could be overwritten. {remedy}")
+
+    def checkpoint_to_resume(self, requested: str | bool | None, layout: dict[str, Any]) -> str | None:
+        checkpoint = resuming.last_checkpoint(self.path)
+        if isinstance(requested, str) and requested.lower() != "true":
+            if checkpoint and not self.overwrite:  # This folder's checkpoints may be another run's.
+                resuming.check_layout(checkpoint, layout)
+            return requested
+        if checkpoint and self.overwrite and not requested:
+            # The wish to overwrite is about what was there before, not about this run's own progress.
+            with contextlib.suppress(ValueError):
+                resuming.check_layout(checkpoint, layout)
+                return str(checkpoint) if self._is_this_run else None
+            return None
+        return str(checkpoint) if checkpoint else None
+
+    def begin(self, is_resumed: bool) -> None:
+        if self.overwrite and not is_resumed:
+            for checkpoint in self._checkpoints():  # A later resume could pick one.
+                resuming.remove_checkpoint(checkpoint)
+        if not self._is_this_run:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._mark.write_text(self._digest)
+
+    def end(self) -> None:
+        self._mark.unlink(missing_ok=True)
+
+    def _checkpoints(self) -> list[Path]:
+        return [path for path in self.path.glob("checkpoint-[0-9]*") if path.is_dir()]
