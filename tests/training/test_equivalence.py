@@ -158,3 +158,18 @@ def test_a_stock_models_own_resolution_settings_reach_the_batch(stock_models, tm
         return (trainer.data_collator([trainer.train_dataset[0]])["input_ids"] == model.config.image_token_id).sum()
 
     assert 0 < image_tokens(image_processor_options=options) < image_tokens()
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_packed_row_does_not_see_the_one_before_it(assembled, tmp_path, attention):
+    model, processor = assembled
+    model.set_attn_implementation(attention)
+    rows = [{"image": tiny.image(seed), "question": text, "answer": "red"} for seed, text in enumerate("ABC")]
+    trainer, hidden = make_trainer(model, processor, tmp_path, rows), []
+    assert trainer.data_collator.packs
+    model.model.language_model.register_forward_hook(lambda _, args, output: hidden.append(output[0][0].detach()))
+    for first in (0, 1):
+        loss_and_gradients(trainer, [[first, 2]])
+    (first, last), (other_first, same_last) = (model.lm_head(states).chunk(2) for states in hidden)
+    assert not torch.allclose(first, other_first, atol=1e-2)
+    torch.testing.assert_close(last, same_last, atol=1e-5, rtol=0)

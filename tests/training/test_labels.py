@@ -1,10 +1,11 @@
 import itertools
 
 import pytest
-from transformers import AutoProcessor
+from transformers import AutoProcessor, GenerationConfig
 
 import transformers_vilamr as vilamr
 from tests import tiny
+from tests.training.runs import make_trainer
 from transformers_vilamr.data.media_inputs import MediaProcessor
 from transformers_vilamr.data.messages import media_parts
 from transformers_vilamr.data.record import to_record
@@ -66,3 +67,38 @@ def test_plain_captions_have_no_chat_text(assembled):
     )
     assert processor.decode(tokens.ids) == "<image>" * 18 + "Blocks<|im_end|>"
     assert tokens.labels == [IGNORED] * 18 + tokens.ids[18:]
+
+
+@pytest.mark.parametrize("pack_rows", [True, False])
+def test_with_pad_equal_to_eos_the_real_one_is_supervised_and_the_saved_model_stops(assembled, tmp_path, pack_rows):
+    model, processor = assembled
+    eos, answers = processor.tokenizer.eos_token_id, ["red", "the square " * 5 + "is green"]
+    assert processor.tokenizer.pad_token_id == eos
+    model.generation_config.eos_token_id = None
+    rows = [{"image": tiny.image(), "question": "What?", "answer": answer} for answer in answers]
+    trainer = make_trainer(model, processor, tmp_path, rows, pack_rows=pack_rows)
+    batch = trainer.data_collator([trainer.train_dataset[0], trainer.train_dataset[1]])
+
+    targets = [[*processor.tokenizer.encode(answer), eos] for answer in answers]
+    assert batch["shift_labels"].tolist() == [targets[0] + targets[1]]
+    if not pack_rows:
+        assert (batch["input_ids"][0, -1], batch["labels"][0, -1]) == (eos, IGNORED)
+        assert [row[row != IGNORED].tolist() for row in batch["labels"]] == targets
+    trainer.save_model()
+    assert eos in GenerationConfig.from_pretrained(tmp_path).eos_token_id
+
+
+@pytest.mark.parametrize("template", [tiny.CHATML, "{{ bos_token }}" + tiny.CHATML])
+def test_training_and_generation_feed_the_stock_prompt_with_one_bos(parts, tmp_path, template):
+    folder = tiny.language_model(tmp_path / "lm", tokenizer=tiny.sentencepiece_tokenizer(chat_template=template))
+    model, processor = vilamr.assemble(folder, parts.vision_tower, parts.conv_tower)
+    row = {"image": tiny.image(), "question": "Hello", "instruction": "", "answer": "red"}
+    [prompt] = tiny.encode(processor, tiny.chat("Hello", row["image"])).input_ids.tolist()
+
+    fed = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].flatten().tolist()))
+    vilamr.generate(model, processor, [row], "direct", max_new_tokens=1)
+    trainer = make_trainer(model, processor, tmp_path, [row])
+    [collated] = trainer.data_collator([trainer.train_dataset[0]])["input_ids"].tolist()
+    assert fed[0] == collated[: len(prompt)] == prompt
+    assert collated.count(processor.tokenizer.bos_token_id) == 1

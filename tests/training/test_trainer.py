@@ -100,7 +100,10 @@ def test_only_the_requested_parts_change(assembled, tmp_path, settings, lora, ex
     trainer = make_trainer(*assembled, tmp_path, pooled_rows()[:-1], LoraConfig() if lora else None, **settings)
     before = weights(trainer.model)
     trainer.train()
-    assert {part_of(name) for name in changed(before, trainer.model)} == expected
+    moved = changed(before, trainer.model)
+    assert {part_of(name) for name in moved} == expected
+    assert moved <= {name for name, weight in trainer.model.named_parameters() if weight.requires_grad}
+    assert moved >= {name for name in before if "lora_B" in name and part_of(name) in expected}
 
 
 @pytest.mark.parametrize("lora", [True, False])
