@@ -2,9 +2,9 @@
 Throughput and memory of `curate`, against a mock endpoint that runs in a process of its own.
 
     python benchmarks/curation.py 2000
-    python benchmarks/curation.py 2000 20000 --delay 0.005 --side 64
+    python benchmarks/curation.py 2000 20000 --delay 0.005 --side 64 --steps describe rewrite
 
-Each synthetic row has a JPEG of its own and takes all four steps. The time is that of the whole of `curate`: reading,
+Each synthetic row has a JPEG of its own, and one call a step. The time is that of the whole of `curate`: reading,
 checking, calling and writing. The ideal is every slot busy all the time.
 """
 
@@ -63,10 +63,10 @@ def write_rows(folder: Path, count: int, side: int) -> Path:
     return folder / "rows.jsonl"
 
 
-def curate(path: Path, endpoint: vilamr.Endpoint) -> Measurement:
+def curate(path: Path, endpoint: vilamr.Endpoint, steps: list[str]) -> Measurement:
     run = vilamr.curate  # Its imports are not timed.
     with measured() as measurement:
-        measurement.result = run(endpoint, None, path, path.parent / "out")
+        measurement.result = run(endpoint, None, path, path.parent / "out", steps=steps)
     return measurement
 
 
@@ -76,6 +76,7 @@ def main() -> None:
     parser.add_argument("--delay", type=float, default=0.2, help="Seconds for each call.")
     parser.add_argument("--concurrency", type=int, default=64)
     parser.add_argument("--side", type=int, default=640, help="The width of the images.")
+    parser.add_argument("--steps", nargs="+", default=["describe", "rewrite", "verify", "group"])
     arguments = parser.parse_args()
     print_setting()
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -84,7 +85,8 @@ def main() -> None:
         endpoint = vilamr.Endpoint(url, "mock", api_key_variable=None, concurrency=arguments.concurrency)
         for count in arguments.counts:
             with tempfile.TemporaryDirectory() as folder:
-                measurement = in_own_process(curate, write_rows(Path(folder), count, arguments.side), endpoint)
+                path = write_rows(Path(folder), count, arguments.side)
+                measurement = in_own_process(curate, path, endpoint, arguments.steps)
             summary, seconds = measurement.result, measurement.seconds
             calls = summary.calls.total()
             ideal = calls * arguments.delay / arguments.concurrency

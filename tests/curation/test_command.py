@@ -50,9 +50,9 @@ def test_curate_then_train(command, server, data, out, checkpoint, tmp_path):
 def test_sources_are_mixed_filtered_and_checked_for_leaks(command, data, tabmwp, out, tmp_path):
     (test_set := tmp_path / "test.jsonl").write_text(data.read_text().splitlines()[0])
     filters = ["--where", "level!=Hard", "--where", "choices", "--size", "TabMWP=2", "--leak-check", test_set]
-    assert "1  also in test" in command(data, f"tabmwp={tabmwp}", *filters, "--step", "group")
+    assert "1  also in test.jsonl" in command(data, f"tabmwp={tabmwp}", *filters, "--step", "group")
     result = kept(out)
-    assert list(result)[:3] == ["mine/q1", "mine/q2", "mine/q3"]
+    assert list(result)[:3] == [f"mine.jsonl/q{index}" for index in (1, 2, 3)]
     assert [row["source"] for row in result.values()][3:] == ["tabmwp"] * 2
     assert "CC BY-NC-SA 4.0" in (out / "README.md").read_text()
 

@@ -110,6 +110,11 @@ def test_a_rule_groups_without_a_model_or_leaves_rows_to_it(run, server, out):
     assert [row["pool"] for row in kept(out).values()] == ["reasoning"] * 2 + ["understanding"] * 2
 
 
+def test_images_alone_become_captions(run, out):
+    assert run([{"images": [tiny.image()]}], steps=["describe", "group"]).calls == {"describe": 1}
+    assert kept(out)["row-1"]["pool"] == "understanding"
+
+
 def test_audio_and_text_only_rows(run, server, out):
     clip = {"array": np.sin(np.arange(800) / 5) / 2, "sampling_rate": 8000}
     examples = [row | {"images": []} for row in rows(2)]

@@ -90,6 +90,36 @@ def test_images_go_upright_on_white_and_without_metadata(server, endpoint, tmp_p
     assert transparent.getcolors() == [(16, (255, 255, 255))]
 
 
+@pytest.mark.parametrize(
+    ("mode", "options", "sent_as"),
+    [
+        ("RGB", {}, "JPEG"),
+        ("RGB", {"progressive": True, "restart_marker_blocks": 1}, "JPEG"),
+        ("RGB", {"keep_rgb": True}, "JPEG"),
+        ("RGB", {"xmp": b'private tiff:Orientation="6"'}, "PNG"),
+        ("CMYK", {}, "PNG"),
+        ("L", {}, "PNG"),
+    ],
+)
+def test_a_jpeg_keeps_its_pixels_and_loses_everything_else(server, endpoint, mode, options, sent_as):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Artist] = "private"
+    metadata = {"exif": exif, "comment": "private", "icc_profile": b"private", "xmp": b"private"}
+    tiny.image().convert(mode).save(file := io.BytesIO(), "JPEG", **metadata | options)
+    original = file.getvalue() + b"private"
+    ask(endpoint(), example={"images": [original]})
+    [sent] = mock.images(server.requests[0])
+    assert sent.format == sent_as and b"private" not in sent.fp.getvalue()
+    assert sent.tobytes() == media.load_image(original).tobytes()
+
+
+def test_a_comment_between_the_scans_of_a_jpeg_is_not_sent(server, endpoint):
+    tiny.image().save(file := io.BytesIO(), "JPEG", progressive=True)
+    head, scan_start, last_scan = file.getvalue().rpartition(b"\xff\xda")
+    ask(endpoint(), example={"images": [head + b"\xff\xfe\x00\x09private" + scan_start + last_scan]})
+    assert b"private" not in mock.images(server.requests[0])[0].fp.getvalue()
+
+
 def test_a_large_photo_goes_as_jpeg_at_full_size(server, endpoint):
     photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (1000, 1200, 3), dtype=np.uint8))
     photo.info["comment"] = b"private"

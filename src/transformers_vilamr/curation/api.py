@@ -98,7 +98,8 @@ def curate(
 
     whole = load_examples(examples)
     dataset = whole if limit is None else _first_rows(whole, limit)
-    check_examples(dataset)
+    # With a description, an image alone becomes a caption.
+    check_examples(dataset, needs_question=settings.steps not in [("describe",), ("describe", "group")])
     pools = check_steps(dataset, settings, labellers, rule)
     benchmarks = _load_benchmarks(leak_check)
     summary = CurationSummary(beyond_limit=len(whole) - len(dataset), benchmarks=list(benchmarks))

@@ -27,6 +27,10 @@ def split_name(data: str) -> tuple[str, str | None]:
     return data, None
 
 
+def locations(data: Sequence[str]) -> list[str | None]:
+    return [copy if find_source(name) else name for name, copy in map(split_name, data)]
+
+
 def load_inputs(data: Sequence[str], where: Sequence[str], sizes: Sequence[str], **options: Any) -> datasets.Dataset:
     """Sources by name, and whatever `load_examples` reads with `options`, mixed and filtered."""
     conditions = [_Condition(text) for text in where]
@@ -61,7 +65,7 @@ def load_leak_checks(data: Sequence[str]) -> dict[str, datasets.Dataset]:
 
 def short_names(paths: Sequence[str | os.PathLike[str]]) -> list[str]:
     """A different name for each, which leaves out the way to it on this disk."""
-    names = [Path(path).stem if Path(path).exists() else os.fspath(path) for path in paths]
+    names = [Path(path).resolve().name if Path(path).exists() else os.fspath(path) for path in paths]
     return [f"{name}-{number}" if names.count(name) > 1 else name for number, name in enumerate(names, start=1)]
 
 

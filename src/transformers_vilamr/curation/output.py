@@ -41,7 +41,9 @@ def write_rows(
             name: stack.enter_context(files.replacing(folder / name))
             for name in (files.KEPT, files.DROPPED, files.FAILED, files.LEAKS)
         }
-        writer = stack.enter_context(pq.ParquetWriter(partial.pop(files.KEPT), _FEATURES.arrow_schema))
+        # Media are most of the bytes, and are compressed already.
+        plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+        writer = stack.enter_context(pq.ParquetWriter(partial.pop(files.KEPT), _FEATURES.arrow_schema, **plain))
         lists = {name: stack.enter_context(path.open("w", encoding="utf-8")) for name, path in partial.items()}
 
         def kept_cells() -> Iterator[dict[str, Any]]:

@@ -6,7 +6,6 @@ the writing of the output are all the same replay.
 """
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from transformers import PreTrainedModel, ProcessorMixin
 
 from ..data.messages import media_parts
 from ..data.tokenization import Message
-from ..generation.endpoint import Endpoint
+from ..generation.endpoint import Endpoint, read_api_key
 from ..generation.fingerprints import digest, model_settings
 from ..generation.turns import Completion
 from .memo import Entry, Memo
@@ -26,28 +25,23 @@ from .settings import Settings, Step
 from .steps import CALL_FOR, Call, missing_field
 
 
-@dataclasses.dataclass(eq=False)
 class Labeller:
     """The model that answers a step's calls."""
 
-    model: PreTrainedModel | Endpoint
-    processor: ProcessorMixin | None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.model, Endpoint) and (isinstance(self.model, str) or self.processor is None):
+    def __init__(self, model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None) -> None:
+        self.model, self.processor = model, processor
+        if isinstance(model, Endpoint):
+            read_api_key(model)  # A missing key shows now, and not after another model's whole pass.
+            # Without its URL, since a long run's server may come back at another.
+            name, self.fingerprint = model.model, digest([model.model, dict(model.extra_body)])
+        elif isinstance(model, str) or processor is None:
             raise ValueError("A model is an `Endpoint`, or a loaded model with its processor.")
-
-    @functools.cached_property
-    def name(self) -> str:
-        name = self.model.model if isinstance(self.model, Endpoint) else self.model.name_or_path
+        else:
+            name, self.fingerprint = model.name_or_path, digest([model_settings(model, processor)])
         # The way to a folder on this disk is nothing to publish.
-        return (Path(name).name if Path(name).is_absolute() else name) or type(self.model).__name__
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        if isinstance(self.model, Endpoint):  # Not its URL, since a long run's server may come back at another.
-            return digest([self.model.model, dict(self.model.extra_body)])
-        return digest([model_settings(self.model, self.processor)])
+        self.name = (Path(name).name if Path(name).is_absolute() else name) or type(model).__name__
+        if getattr(model, "peft_config", None):
+            self.name += " with an adapter"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,14 +10,13 @@ from .. import media
 from ..data.messages import Part
 from ..data.tokenization import Message
 from .endpoint import Endpoint
+from .endpoint_images import to_image_file
 from .turns import Turn
 
 Request = dict[str, Any]
 
 # The API's name for each kind of medium.
 PART_TYPES = {"image": "image_url", "audio": "input_audio"}
-# A phone photo takes tens of megabytes as a PNG, which hosted APIs refuse.
-_LARGEST_PNG_BYTES = 3_000_000
 _PROBE_TOKENS = 16
 
 
@@ -79,26 +78,16 @@ def _to_message(message: Message) -> Message:
 
 
 def _to_part(part: Part) -> Part:
-    """Media are decoded and written anew, so nothing else in a file leaves the machine."""
+    """Only the pixels or the samples of a file leave the machine."""
     if part["type"] == "image":
-        return {"type": "image_url", "image_url": {"url": _image_url(part["image"])}}
+        content, mime_type = to_image_file(part["image"])
+        return {"type": "image_url", "image_url": {"url": f"data:{mime_type};base64,{_base64(content)}"}}
     if part["type"] == "audio":
         file = io.BytesIO()
         soundfile.write(file, *media.read_audio(part["audio"]), format="WAV", subtype="PCM_16")
-        return {"type": "input_audio", "input_audio": {"data": _base64(file), "format": "wav"}}
+        return {"type": "input_audio", "input_audio": {"data": _base64(file.getvalue()), "format": "wav"}}
     return part
 
 
-def _image_url(source: media.MediaSource) -> str:
-    image, file = media.load_image(source), io.BytesIO()
-    image.info = {}  # Pillow would copy a comment or a colour profile.
-    image.save(file, format="PNG", compress_level=1)
-    if file.tell() <= _LARGEST_PNG_BYTES:
-        return f"data:image/png;base64,{_base64(file)}"
-    file = io.BytesIO()
-    image.save(file, format="JPEG", quality=95)
-    return f"data:image/jpeg;base64,{_base64(file)}"
-
-
-def _base64(file: io.BytesIO) -> str:
-    return base64.b64encode(file.getvalue()).decode()
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
