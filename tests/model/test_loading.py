@@ -130,3 +130,9 @@ def test_missing_bare_parameters_are_reported_and_initialised(parts, tmp_path):
     assert 0.01 < model.model.connector.prefix.std() < 0.04
     for suffix, value in {".gamma": 1e-6, ".grn.weight": 0}.items():
         assert (torch.cat([model.get_parameter(key) for key in removed if key.endswith(suffix)]) == value).all()
+
+
+def test_importing_the_package_and_its_commands_loads_no_slow_library():
+    slow = {"trl", "datasets", "openai", "pandas", "matplotlib"}
+    program = f"import sys, transformers_vilamr.cli; print(sorted({slow} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"

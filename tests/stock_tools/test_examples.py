@@ -51,3 +51,13 @@ def test_grpo_rewards_only_the_right_answer():
     right_answer = runpy.run_path(str(EXAMPLES / "trl_grpo.py"))["right_answer"]
     completions = [reply(text) for text in ("Answer: B", "5", "Answer: A", "I cannot tell.")]
     assert right_answer(completions, choices=[["3", "5"]] * 4, answer=["B"] * 4) == [1, 1, 0, 0]
+
+
+def test_a_new_grafts_gate_is_half_open_and_its_conv_tower_adds_nothing(run_example, grafted, tmp_path, capsys):
+    tiny.image(0).save(tmp_path / "image.png")
+    run_example("show_gate.py", tiny.save(tmp_path / "graft", *grafted), "image.png")
+    assert capsys.readouterr().out.splitlines() == [
+        "Gate: 0.500 on average, from 0.500 to 0.500",
+        "ConvNeXt's share of the token: 0.000 on average, from 0.000 to 0.000",
+    ]
+    assert (tmp_path / "gate.png").is_file()

@@ -33,14 +33,21 @@ class ViLaMRConnector(nn.Module):
         features = features.unflatten(1, blocks * 2).transpose(2, 3)  # (views, rows, columns, merge, merge, channels)
         return features.flatten(3).flatten(1, 2)
 
-    def forward(self, tower_features: torch.Tensor) -> torch.Tensor:
-        """(views, cells, ViT channels + conv channels) -> (views, prefix + tokens, hidden)"""
+    def project(self, tower_features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """(views, cells, ViT channels + conv channels) -> each tower's (views, tokens, hidden)"""
         # The connector stays in float32 inside a half-precision model.
         vision, conv = tower_features.to(self.output_proj.bias.dtype).split(self.feature_sizes, dim=-1)
-        vision = self.vision_proj(self.merge_tokens(vision))
-        conv = self.conv_proj(self.merge_tokens(self.conv_norm(conv)))
+        return self.vision_proj(self.merge_tokens(vision)), self.conv_proj(self.merge_tokens(self.conv_norm(conv)))
 
-        conv_share = 0.5 if self.gate is None else torch.sigmoid(self.gate(torch.cat([vision, conv], dim=-1)))
+    def conv_share(self, vision: torch.Tensor, conv: torch.Tensor) -> torch.Tensor:
+        if self.gate is None:
+            return torch.full_like(conv, 0.5)
+        return torch.sigmoid(self.gate(torch.cat([vision, conv], dim=-1)))
+
+    def forward(self, tower_features: torch.Tensor) -> torch.Tensor:
+        """(views, cells, ViT channels + conv channels) -> (views, prefix + tokens, hidden)"""
+        vision, conv = self.project(tower_features)
+        conv_share = self.conv_share(vision, conv)
         mixed = (1 - conv_share) * vision + conv_share * conv
         if self.prefix is not None:
             mixed = torch.cat([self.prefix.to(mixed).expand(len(mixed), -1, -1), mixed], dim=1)
