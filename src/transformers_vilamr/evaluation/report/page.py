@@ -1,6 +1,7 @@
 """Filling in the page. The figures and charts are plain HTML, and only the list of examples needs a script."""
 
 import base64
+import dataclasses
 import functools
 import hashlib
 import json
@@ -38,6 +39,7 @@ def write_report(
         difference_charts=difference_charts(comparison.differences),
         breakdowns=breakdown_charts([run.scores.breakdowns for run in runs]),
         matrices=[(run, confusion_matrix(run.scores.classes)) for run in runs if run.scores.classes],
+        has_cost=any(run.scores.paths or any(dataclasses.astuple(run.scores.cost)) for run in runs),
         settings=_settings_table(runs),
         thumbnails=thumbnails,
         examples=_columns(runs) | {"pageSize": _PAGE_SIZE, "media": thumbnails.by_row, "images": thumbnails.images},
