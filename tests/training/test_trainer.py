@@ -1,4 +1,5 @@
 import collections
+import json
 
 import pytest
 import torch
@@ -256,3 +257,24 @@ def test_a_float16_model_trains_under_bfloat16(parts, tmp_path):
 def test_several_visible_gpus_need_no_launcher(monkeypatch):
     monkeypatch.setattr(vilamr.ViLaMRTrainingConfig, "n_gpu", 2)
     assert vilamr.ViLaMRTrainingConfig()._n_gpu == 1
+
+
+def test_rows_of_mixed_shapes_all_bring_their_images_to_the_batch(assembled, tmp_path):
+    for seed in range(3):
+        tiny.image(seed).save(tmp_path / f"{seed}.png")
+    slot, text = {"type": "image", "text": None}, {"type": "text", "text": "Why?", "image": None}
+    rows = [
+        {"messages": [{"role": "user", "content": content}, {"role": "assistant", "content": "So."}], **images}
+        for content, images in [
+            ("Why?", {}),
+            ([slot, text], {"image": "0.png"}),
+            ("Why?", {"image": ["1.png", "2.png"]}),
+            ([slot | {"image": "2.png"}, text], {"image": None}),
+        ]
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    trainer = make_trainer(*assembled, tmp_path / "out", tmp_path / "rows.jsonl", feature_cache_gb=0)
+    for record, seeds in zip(trainer.train_dataset, [[], [0], [1, 2], [2]], strict=True):
+        given = [image.pixels["pixel_values"] for image in trainer.data_collator([record])["images"]]
+        expected = [assembled[1].image_processor(tiny.image(seed), return_tensors="pt").pixel_values for seed in seeds]
+        torch.testing.assert_close(given, expected)

@@ -69,7 +69,7 @@ def _from_array(source: Any) -> tuple[np.ndarray, int]:
         samples = samples / np.float32(-np.iinfo(samples.dtype).min)
     if samples.dtype.kind != "f" or samples.ndim not in (1, 2):
         raise ValueError("Decoded audio must be one or more channels of floats, or of 16- or 32-bit integers.")
-    _check_length(source, max(samples.shape), sampling_rate)
+    _check_length(source, max(samples.shape), float(sampling_rate))
     # Libraries disagree on whether channels come first, but there are always fewer channels than samples.
     if samples.ndim == 2 and samples.size:
         samples = samples.mean(axis=int(np.argmin(samples.shape)))

@@ -33,7 +33,7 @@ def content_key(source: MediaSource) -> str:
     if isinstance(source, np.ndarray):
         return xxhash.xxh3_128_hexdigest(f"{source.shape}{source.dtype}".encode() + source.tobytes())
     with open_file(source) as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def inspect_image(source: MediaSource) -> tuple[str, tuple[int, int]]:

@@ -37,7 +37,7 @@ def name_of(source: MediaSource) -> str:
 
 
 def open_file(source: MediaSource) -> io.BufferedReader | io.BytesIO:
-    content = source
+    content: object = source
     if isinstance(source, dict):
         content = source.get("path") if source.get("bytes") is None else source["bytes"]
     if isinstance(content, bytes):
