@@ -41,6 +41,8 @@ _ENDORSEMENT = re.compile(
     r"is (?:correct|the (?:correct|right|best) \w+)(?=[.,]|$| because)",
     re.MULTILINE,
 )
+_VERB = re.compile(r"\b(?:is|are|(?:should|would|must) be) (?=(?P<rest>(?:(?:an?|the) )?(?P<bare>.*)))")
+_DOUBT = re.compile(r"\b(?:not?|neither|if|whether|or|may|maybe|might|could|wrong|incorrect)\b|n['\u2019]t\b")
 _LISTED_OPTION = re.compile(r"^\W{0,3}(?:Option )?[A-Z][.):]", re.MULTILINE)
 _TEXT_THEN_LETTER = re.compile(r"(?P<text>.+) \((?:option )?(?P<letter>[A-Z])\)\.?")
 _SENTENCE_BREAK = re.compile(r"[.!?]\s+\S|\n")
@@ -110,15 +112,24 @@ def _as_corrected(letter: str, following: str, options: dict[str, str]) -> str |
 
 
 def _unlabelled_choice(text: str, options: dict[str, str]) -> str | None:
-    """An option that is the whole reply or its first line, or the only one that the reply endorses."""
+    """An option that is the whole reply or its first line, or the only one that it endorses or concludes with."""
     if len(text) < _LONGEST_ANSWER and (letter := _named_option(text, options, may_go_on=False)):
         return letter
     endorsed = {first or second for first, second in _ENDORSEMENT.findall(text)}
     first_line, _, others = text.partition("\n")
     if others and len(first_line) < _LONGEST_ANSWER and not _LISTED_OPTION.search(others):
         endorsed.add(_named_option(first_line.strip(), options, may_go_on=False))
-    endorsed &= options.keys()
+    endorsed = endorsed & options.keys() or _concluded(text, options)
     return _as_corrected(endorsed.pop(), text, options) if len(endorsed) == 1 else None
+
+
+def _concluded(text: str, options: dict[str, str]) -> set[str]:
+    """The options that a finished, unhedged last sentence ends in, as in "So the missing colour is blue"."""
+    sentence = comparable(re.split(r"[.!?]\s+|\n", text[-_LONGEST_ANSWER:])[-1])
+    if not text.endswith(".") or _DOUBT.search(sentence) or _LISTED_OPTION.search(text):
+        return set()
+    endings = {ending for verb in _VERB.finditer(sentence) for ending in (verb["rest"], verb["bare"])}
+    return {letter for letter, option in options.items() if option in endings}
 
 
 def _named_option(statement: str, options: dict[str, str], may_go_on: bool) -> str | None:
