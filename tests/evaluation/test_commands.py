@@ -54,6 +54,14 @@ def test_the_data_is_checked_before_the_model_loads(data, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_the_default_key_does_not_go_to_two_servers(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("VILAMR_API_KEY", "sk-secret")
+    with MockEndpoint() as server, MockEndpoint() as judge, pytest.raises(ValueError, match="two servers"):
+        endpoints = ["--endpoint", server.url, "--model", "m", "--judge-endpoint", judge.url, "--judge-model", "j"]
+        run("eval", data, *endpoints, "--output", tmp_path / "run")
+    assert server.requests == judge.requests == []
+
+
 def test_a_users_metric_picks_the_best_checkpoint(assembled, tmp_path):
     # It likes the second of three evaluations best, which neither the loss nor exact match would.
     (tmp_path / "mine.py").write_text(

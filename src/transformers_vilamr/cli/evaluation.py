@@ -4,11 +4,13 @@ import enum
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
+from urllib.parse import urlsplit
 
 import typer
 from rich.console import Console
 
 from ..building.loading import load_pretrained
+from ..generation.endpoint import read_api_key
 from ..hardware import default_device
 from .data_options import DataOptions, with_data_options
 from .endpoint_options import ApiKeyVariable, EndpointUrl, ExtraBody, TokenCapField, make_endpoint
@@ -49,9 +51,7 @@ def evaluate(
     ] = None,
     source: Source = None,
     metric: MetricName = None,
-    without_media: Annotated[
-        bool, typer.Option("--without-media", "--no-images", help="Leave out images and audio.")
-    ] = False,
+    without_media: Annotated[bool, typer.Option("--no-images", help="Leave out images and audio.")] = False,
     limit: Annotated[int | None, typer.Option(min=1, help="Take a fixed random sample of questions.")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="For each reply. Defaults to 512.")] = None,
     max_description_tokens: Annotated[int | None, typer.Option(min=1, help="Defaults to 256.")] = None,
@@ -81,6 +81,10 @@ def evaluate(
     if remote and dtype:
         raise ValueError("--dtype is for a local model. An endpoint's server decides its own.")
     judge = _judge(judge_endpoint, judge_model, judge_api_key_variable)
+    if remote and judge_endpoint and not (api_key_variable or judge_api_key_variable):
+        is_another_server = urlsplit(judge_endpoint).netloc != urlsplit(remote.url).netloc
+        if is_another_server and read_api_key(remote):
+            raise ValueError("One key would go to two servers. Set --api-key-variable or --judge-api-key-variable.")
     evaluation = Evaluation(
         Task(data, metric, judge, limit, source=source, **data_options),
         output,
@@ -90,8 +94,8 @@ def evaluate(
         max_new_tokens=max_new_tokens,
         max_description_tokens=max_description_tokens,
         confidence_threshold=confidence_threshold,
-        temperature=temperature,
         seed=seed,
+        **({} if temperature is None else {"temperature": temperature}),
     )
     if remote:
         result = evaluation.run(remote, None)

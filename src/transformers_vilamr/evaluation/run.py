@@ -72,15 +72,15 @@ class Evaluation:
             raise ValueError(f"`{unrecordable[0]}` is not a plain value, so a run cannot record it. Leave it out.")
         self.task, self.output_dir, self.without_media, self.batch_size = task, output_dir, without_media, batch_size
         self.strategies = [Prompts(strategy=strategy).strategy for strategy in strategies]
-        self.options = _GENERATE_DEFAULTS | {name: value for name, value in options.items() if value is not None}
+        named = {name: options.pop(name, None) for name in _GENERATE_DEFAULTS}
+        named = _GENERATE_DEFAULTS | {name: value for name, value in named.items() if value is not None}
+        self.options = named | options
         self.processes = Processes()
 
         check_examples(load_examples(self._records()) if without_media else task.dataset)
         self._media_keys: list[str | None] = []
         self._settings = {"command": "eval", "without_media": without_media, "rows": len(task.questions)}
-        named = {name: value for name, value in self.options.items() if name in _GENERATE_DEFAULTS}
-        decoding = {name: value for name, value in self.options.items() if name not in named}
-        self._settings |= {"data_digest": digest(self._read_inputs()), **named, "generation_options": decoding}
+        self._settings |= {"data_digest": digest(self._read_inputs()), **named, "generation_options": options}
         self.processes.on_main(lambda: self._check_folders(self._settings))
 
     def run(
