@@ -5,11 +5,12 @@ Throughput and memory of `curate`, against a mock endpoint that runs in a proces
     python benchmarks/curation.py 2000 20000 --delay 0.005 --side 64 --steps describe rewrite
 
 Each synthetic row has a JPEG of its own, and one call a step. The time is that of the whole of `curate`: reading,
-checking, calling and writing. The ideal is every slot busy all the time.
+checking, calling and writing, but not importing. The ideal is every slot busy all the time.
 """
 
 import argparse
 import asyncio
+import importlib
 import json
 import multiprocessing
 import socket
@@ -64,7 +65,9 @@ def write_rows(folder: Path, count: int, side: int) -> Path:
 
 
 def curate(path: Path, endpoint: vilamr.Endpoint, steps: list[str]) -> Measurement:
-    run = vilamr.curate  # Its imports are not timed.
+    run = vilamr.curate
+    for library in ("openai", "matplotlib.figure"):  # `curate` imports them on first use.
+        importlib.import_module(library)
     with measured() as measurement:
         measurement.result = run(endpoint, None, path, path.parent / "out", steps=steps)
     return measurement

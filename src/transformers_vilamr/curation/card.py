@@ -31,7 +31,7 @@ def write_card(folder: Path, summary: CurationSummary, settings: Settings) -> No
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_text(folder.resolve().name)}",
-        f"{summary.kept:,} rows, made with `vilamr curate` from transformers-vilamr.",
+        "Made with `vilamr curate` from transformers-vilamr.",
         *_labels(summary, models),
         *_counts(summary),
         *_scores(folder, summary, settings),

@@ -1,6 +1,7 @@
 """What the model is asked. A row's text is always quoted, so it cannot pose as a heading or an instruction."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -117,10 +118,12 @@ def _problem(case: Case) -> Fields:
 
 
 def _quoted(fields: Fields) -> str:
-    def quote(text: str) -> str:
-        return "\n".join(f"> {line}" for line in _CONTROL_TOKEN_START.sub("< ", text).splitlines())
+    return "\n".join(f"{heading}:\n{_quote(text)}" for heading, text in fields.items() if text)
 
-    return "\n".join(f"{heading}:\n{quote(text)}" for heading, text in fields.items() if text)
+
+@functools.lru_cache(maxsize=256)  # The worked examples are in every prompt.
+def _quote(text: str) -> str:
+    return "\n".join(f"> {line}" for line in _CONTROL_TOKEN_START.sub("< ", text).splitlines())
 
 
 def _message(role: str, *paragraphs: str) -> Message:
