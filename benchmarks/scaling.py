@@ -8,11 +8,13 @@ How time and memory grow with the number of rows, on a tiny model so that its we
 `prepare` reads a JSON Lines file and makes a trainer, with all its checks. Two rows share each small JPEG.
 `check` only reads the same file and makes the checks that need no model.
 `generate` answers with Chain-of-Description, one image a row.
+At every size, the files are read from the disk. Linux only.
 """
 
 import argparse
 import io
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -36,6 +38,15 @@ def write_rows(folder: Path, count: int, rows_per_image: int) -> Path:
             pool = "understanding" if index % 7 < 2 else "reasoning"
             file.write(json.dumps(texts[index % len(texts)] | {"images": [name], "pool": pool}) + "\n")
     return folder / "rows.jsonl"
+
+
+def drop_from_memory(folder: Path) -> None:
+    """Or else a small run would find its files in the page cache, and only a large one would read the disk."""
+    os.sync()
+    for entry in os.scandir(folder):
+        descriptor = os.open(entry, os.O_RDONLY)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
 
 
 def prepare(path: Path) -> Measurement:
@@ -71,7 +82,9 @@ def main() -> None:
     print_setting()
     for count in arguments.counts:
         with tempfile.TemporaryDirectory() as folder:
-            measurement = in_own_process(job, write_rows(Path(folder), count, rows_per_image))
+            path = write_rows(Path(folder), count, rows_per_image)
+            drop_from_memory(path.parent)
+            measurement = in_own_process(job, path)
         print(f"{count:,} rows: {measurement.seconds:.1f} s, {measurement.peak_gb:.2f} GB", flush=True)
 
 

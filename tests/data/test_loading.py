@@ -1,11 +1,13 @@
 import json
 
 import datasets
+import numpy as np
 import pytest
 from PIL import Image
 
 import transformers_vilamr as vilamr
 from tests import tiny
+from transformers_vilamr import media
 from transformers_vilamr.media import load_image
 
 ROWS = [
@@ -97,3 +99,93 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, message):
     (tmp_path / "rows.jsonl").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         vilamr.load_examples(tmp_path / "rows.jsonl")
+
+
+def load_one(row, **options):
+    [record] = vilamr.load_examples([{"question": "Q?"} | row], **options)
+    return record
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        '["it\'s", "1.50", "None"]',
+        '["it\'s", 1.50, "None"]',
+        """ ["it's", '1.50', 'None'] """,
+        """["it's" '1.50'\n 'None']""",
+        '{"A": "it\'s", "B": "1.50", "C": "None"}',
+        np.array(["it's", "1.50", "None"]),
+    ],
+)
+def test_options_in_one_cell(options):
+    assert load_one({"options": options})["choices"] == ["it's", "1.50", "None"]
+
+
+@pytest.mark.parametrize("answer", ["B", "b", " (B) ", "B.", "b) a dog", "a dog", "A  Dog"])
+def test_ways_to_write_an_answer(answer):
+    assert load_one({"choices": ["a cat", "a dog"], "answer": answer})["answer"] == "B"
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"choices": ["a cat", "a dog"], "answer": "A. a dog"}, "neither a choice's letter nor its text"),
+        ({"choices": "[cat, dog]"}, "`choices` cannot be read"),
+        ({"choices": r'["\frac{1}{2}", "1"]'}, "backslash that would be lost"),
+        ({"A": "x", "B": "", "C": "z", "answer": "C"}, "number 2 of its `choices` is empty"),
+        ({"B": "y", "C": "z"}, "number 1 of its `choices` is empty"),
+        ({"A": "x", "B": "y", "choices": ["x", "y"]}, "gives `choices` twice"),
+        ({"optoins": ["x", "y"]}, "Rename it to `choices`"),
+        ({"image": "https://user:key@example.org/a.png"}, "'https://example.org/a.png' is a URL.*`allow_urls`"),
+    ],
+)
+def test_a_cell_that_could_be_misread_is_refused(row, message):
+    with pytest.raises(ValueError, match=f"^Row 1: .*{message}"):
+        load_one(row)
+
+
+def test_a_bare_number_in_a_sheet_needs_its_meaning(tmp_path):
+    (path := tmp_path / "t.csv").write_text("question,A,B,C,answer\nQ?,2,3,4,2\n")
+    with pytest.raises(ValueError, match=r"Row 2: .*could count from 0 or from 1, or be the text"):
+        vilamr.load_examples(path)
+    for meaning, letter in {"answer_as_text": "A", "answer_from_1": "B", "answer_from_0": "C"}.items():
+        assert vilamr.load_examples(path, columns={meaning: "answer"})[0]["answer"] == letter
+    path.write_text("question,A,B,C,answer\nQ?,2,3,4,4\nQ?,0,1,2,0\n")
+    assert list(vilamr.load_examples(path)["answer"]) == ["C", "A"]
+
+
+def test_users_own_columns(tmp_path):
+    (path := tmp_path / "t.csv").write_text(
+        "Mein Quiz\nFoto;Frage;Eins;Zwei;Lösung;question\na.png;Was?;x;y;y;old\n", "utf-8"
+    )
+    columns = {"image": "foto", "question": "Frage", "choices": ["Eins", "Zwei"], "answer": "Lösung"}
+    plain = {"image": "a.png", "question": "Was?", "choices": ["x", "y"], "answer": "B", "tags": {"question": "old"}}
+    assert vilamr.load_examples(path, columns=columns).to_list() == vilamr.load_examples([plain], tmp_path).to_list()
+    with pytest.raises(ValueError, match=r"no column `fragen`. It has: Foto, Frage"):
+        vilamr.load_examples(path, columns=columns | {"question": "Fragen"})
+    with pytest.raises(ValueError, match=r"`Frage` is not a field.*The field comes first"):
+        vilamr.load_examples(path, columns={"Frage": "question"})
+
+
+def test_other_columns_become_tags():
+    row = {"Grade Level": 3, "x": 1, "y": 2, "question_id": 9, "boxes": [[1]], "tags": {"topic": "a"}, "answers": "b"}
+    tags = load_one(row, columns={"tags": "answers"})["tags"]
+    assert tags == {"grade_level": "3", "x": "1", "y": "2", "question_id": "9", "topic": "a", "answers": "b"}
+
+
+def test_an_empty_instruction_counts_only_where_a_cell_can_be_absent(tmp_path):
+    (tmp_path / "t.csv").write_text("question,instruction\nQ?,\n")
+    assert vilamr.load_examples(tmp_path / "t.csv")[0]["instruction"] is None
+    assert load_one({"instruction": ""})["instruction"] == ""
+
+
+def test_urls_are_fetched_once_and_only_when_allowed(monkeypatch):
+    fetched = []
+    monkeypatch.setattr(media, "fetch", lambda url: fetched.append(url) or media.to_bytes(tiny.image()))
+    rows = [{"question": "Q?", "image": "https://example.org/a.png"}] * 2
+    with pytest.raises(ValueError, match="allow_urls"):
+        vilamr.load_examples(rows)
+    assert fetched == []
+    records = vilamr.load_examples(rows, allow_urls=True)
+    assert fetched == ["https://example.org/a.png"]
+    assert load_image(records[1]["images"][0]).tobytes() == tiny.image().tobytes()

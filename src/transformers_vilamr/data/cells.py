@@ -32,6 +32,11 @@ _LABELLED = re.compile(r"\(?([a-z])(?:[.):]\s*(.*))?", re.DOTALL)
 
 
 def to_text(value: Any, name: str) -> str:
+    """With its accents composed, as tokenizers know them. macOS stores them apart."""
+    return unicodedata.normalize("NFC", to_exact_text(value, name))
+
+
+def to_exact_text(value: Any, name: str) -> str:
     if not isinstance(value, SCALARS):
         raise ValueError(f"`{name}` must hold text, but has {value!r:.60}.")
     text = str(value)
@@ -86,7 +91,7 @@ def _medium(source: Any, name: str, root: str | None) -> MediaSource:
     if isinstance(source, dict) and "array" not in source:
         source = source.get("path") if source.get("bytes") is None else source["bytes"]
     if isinstance(source, (str, os.PathLike)):
-        path = to_text(os.fspath(source), name)
+        path = to_exact_text(os.fspath(source), name)
         return path if root is None or "://" in path else _located(path, root)
     if not isinstance(source, bytes | dict | Image.Image | np.ndarray):
         raise ValueError(f"each of `{name}` must be a path, bytes or decoded media, but one is {source!r:.60}.")
@@ -104,11 +109,7 @@ def to_tags(tags: Any, name: str) -> dict[str, str]:
     tags = parse_typed(tags, name)
     if not isinstance(tags, Mapping):
         raise ValueError('`tags` must map names to values, as in {"topic": "geometry"}. Or rename the column.')
-    return {
-        to_text(tag, name): unicodedata.normalize("NFC", to_text(value, name))
-        for tag, value in tags.items()
-        if value is not None
-    }
+    return {to_text(tag, name): to_text(value, name) for tag, value in tags.items() if value is not None}
 
 
 def to_answer(value: Any, name: str, choices: list[str], is_sheet: bool) -> str | None:
@@ -161,5 +162,4 @@ def _named_choices(answer: str, choices: dict[str, str], by_letter: bool) -> set
 
 
 def _loosely(text: str) -> str:
-    # Not NFKC, under which 2² is 22.
-    return " ".join(unicodedata.normalize("NFC", text).casefold().replace("\u2019", "'").split())
+    return " ".join(text.casefold().replace("\u2019", "'").split())

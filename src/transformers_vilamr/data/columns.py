@@ -24,7 +24,7 @@ _ALIASES = {"image": "images", "audio": "audios", "options": "choices"}
 # Their items may each have a column.
 _LISTS = ("images", "audios", "choices", "accepted")
 _MEDIA_COLUMN = re.compile(r"(image|audio)_?([0-9]{1,3})")
-_OPTION_COLUMN = re.compile(r"(?:option|choice|answer)_?([0-9]{1,2})|(?:(?:option|choice)_?|answer_)?([a-z])")
+_OPTION_COLUMN = re.compile(r"(?:opt|option|choice|answer)_?([0-9]{1,2})|(?:(?:opt|option|choice)_?|answer_)?([a-z])")
 _MEDIA_FILE = re.compile(
     r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif|heic|wav|flac|mp3|ogg|m4a|mp4|webm|mov)(\?|['\"]?]?$)", re.IGNORECASE
 )

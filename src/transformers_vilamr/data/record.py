@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 from ..media import MediaSource
-from .cells import LETTERS, SCALARS, parse_typed, to_answer, to_media, to_tags, to_text, to_texts
+from .cells import LETTERS, SCALARS, parse_typed, to_answer, to_exact_text, to_media, to_tags, to_text, to_texts
 from .chats import chat_to_fields, is_chat
 from .columns import ANSWER_FIELDS, Mapped, to_fields
 from .limits import MAX_CHARACTERS
@@ -180,6 +180,7 @@ def _history(turns: Any, name: str) -> list[Turn]:
 
 _READERS: dict[str, Callable[[Any, str], Any]] = {
     **{name: to_text for name in _TEXT_FIELDS if name != "answer"},
+    "id": to_exact_text,
     "history": _history,
     "image_marks": to_texts,
     "choices": _choices,

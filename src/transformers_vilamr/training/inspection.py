@@ -10,7 +10,7 @@ import datasets
 from transformers import AutoConfig
 
 from ..building.graft import DEFAULT_DONOR
-from ..building.loading import _find_base, is_adapter, load_processor
+from ..building.loading import find_base, is_adapter, load_processor
 from ..data.benchmarks import load_questions
 from ..data.checking import checked_rows
 from ..data.garbage import without_full_collections
@@ -79,7 +79,7 @@ def _measurer(model: str | None, max_length: int | None) -> RowMeasurer:
     try:
         processor = load_processor(name)
         config = AutoConfig.from_pretrained(
-            _find_base(name, None) if is_adapter(name) else name, trust_remote_code=False
+            find_base(name, None) if is_adapter(name) else name, trust_remote_code=False
         )
     except OSError as error:
         raise OSError(

@@ -56,11 +56,9 @@ def open_table(
     is_hub_id = isinstance(source, str) and _HUB_ID.fullmatch(source) and not is_table_name and not path.exists()
     # The imports wait, since `datasets` and openpyxl are slow to load.
     if path.is_dir() or is_hub_id:
-        from .arrow import iterate_rows, open_dataset
+        from .arrow import open_dataset
 
-        return Table(
-            enumerate(iterate_rows(open_dataset(path.as_posix(), config, split)), 1), parts=("config", "split")
-        )
+        return open_dataset(path.as_posix(), config, split)
     if not path.is_file():
         raise FileNotFoundError(f"'{source}' does not exist, or is not a file.")
     if suffix in (*_JSON, *_DELIMITED):
@@ -81,9 +79,10 @@ def open_table(
 
 def _checked(encoding: str | None) -> str | None:
     try:
-        return encoding and {"utf-8": "utf-8-sig"}.get(codecs.lookup(encoding).name, encoding)
+        "text".encode(encoding or "utf-8")
     except LookupError:
         raise ValueError(f"'{encoding}' is not an encoding. Give one such as utf-8, cp1252 or gbk.") from None
+    return "utf-8-sig" if encoding and codecs.lookup(encoding).name == "utf-8" else encoding
 
 
 def _as_text(path: Path, rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:

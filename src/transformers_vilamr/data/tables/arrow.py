@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets.exceptions import DatasetsError
 
-from .table import check_inflation
+from .table import Table, check_inflation
 
 # Few enough that rows with embedded photographs fit in memory, and in Arrow's 2 GB for a chunk.
 ROWS_PER_CHUNK = 128
 
 
-def open_dataset(name: str, config: str | None, split: str | None) -> datasets.Dataset:
+def open_dataset(name: str, config: str | None, split: str | None) -> Table:
     """A Hub id, a folder in the Hub's layout, or one that `save_to_disk` wrote."""
     is_saved = any(Path(name, marker).is_file() for marker in ("state.json", "dataset_dict.json"))
     try:
@@ -23,7 +23,9 @@ def open_dataset(name: str, config: str | None, split: str | None) -> datasets.D
     except (DatasetsError, pa.ArrowException, RuntimeError, OSError) as error:
         kind = "cannot be read as a data set" if Path(name).is_dir() else "is no file, and no data set on the Hub"
         raise ValueError(f"'{name}' {kind}: {error.__cause__ or error!s:.400}") from None
-    return choose_split(loaded, split, f"'{name}'") if isinstance(loaded, datasets.DatasetDict) else loaded
+    has_splits = isinstance(loaded, datasets.DatasetDict)
+    rows = iterate_rows(choose_split(loaded, split, f"'{name}'") if has_splits else loaded)
+    return Table(enumerate(rows, 1), parts=("split",) * has_splits if is_saved else ("config", "split"))
 
 
 def choose_split(splits: datasets.DatasetDict, split: str | None, name: str) -> datasets.Dataset:

@@ -20,6 +20,7 @@ from .sheets import ROWS_SEARCHED_FOR_HEADER, Cells, find_header, under_header
 from .table import NumberedRow, Table, UnreadableRow, check_inflation
 
 _TAG = f"{{{SHEET_MAIN_NS}}}"
+_BYTES_PER_CELL = 8
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, SyntaxError, LookupError, TypeError, RuntimeError, OSError)
 
 
@@ -54,7 +55,8 @@ def _rows(path: Path, known: Collection[str], sheet_name: str | None) -> Iterato
             if len(with_table) != 1:
                 raise ValueError(f"'{path}' has several sheets. Choose one with `split`: {', '.join(with_table)}.")
             [sheet_name] = with_table
-        yield from under_header(f"'{path}'", _grid(path, sheets[sheet_name], _survey(path, sheets[sheet_name])), known)
+        grid = _grid(path, sheets[sheet_name], _survey(path, sheets[sheet_name]))
+        yield from under_header(f"'{path}'", grid, known)
 
 
 @dataclasses.dataclass
@@ -71,7 +73,7 @@ def _survey(path: Path, sheet: Any) -> _Survey:
         for _, element in ElementTree.iterparse(source):
             if element.tag == f"{_TAG}mergeCell":
                 column, row, _, last_row = range_boundaries(element.attrib["ref"])
-                survey.merges.setdefault(row, []).append((column, last_row))
+                survey.merges.setdefault(row, []).append((column or 1, last_row))
             elif element.tag == f"{_TAG}c" and element.find(f"{_TAG}f") is not None:
                 if not element.findtext(f"{_TAG}v") and element.get("t") != "str":
                     survey.uncomputed[range_boundaries(element.attrib["r"])[1]] = element.attrib["r"]
@@ -87,26 +89,35 @@ def _has_header(path: Path, sheet: Any, known: Collection[str]) -> bool:
 
 def _grid(path: Path, sheet: Any, survey: _Survey) -> Iterator[Cells | UnreadableRow]:
     """A cell that is merged downwards, as one image for several questions, counts for each of its rows."""
-    sheet.reset_dimensions()  # Some programs declare them wrongly.
     merged: dict[int, tuple[int, str]] = {}  # By column, the last row and the text.
+    packed, unpacked = path.stat().st_size, 0
+    for number, row in _numbered_rows(path, sheet):
+        try:
+            texts = {cell.column: _text(cell) for cell in row if cell.value is not None}
+        except ValueError as error:
+            yield UnreadableRow(str(error))
+            continue
+        merged |= {column: (last, texts.get(column, "")) for column, last in survey.merges.get(number, ())}
+        if texts:
+            texts |= {column: text for column, (last, text) in merged.items() if number <= last}
+        # A text is stored once, however many cells show it, and the empty cells of a row not at all.
+        unpacked += sum(map(len, texts.values())) + _BYTES_PER_CELL * (len(row) + len(merged))
+        check_inflation(path, packed, unpacked)
+        if number in survey.uncomputed:
+            yield UnreadableRow(
+                f"cell {survey.uncomputed[number]} has a formula with no result. Open the workbook and save it."
+            )
+        else:
+            yield [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)]
+
+
+def _numbered_rows(path: Path, sheet: Any) -> Iterator[tuple[int, Any]]:
+    sheet.reset_dimensions()  # Some programs declare them wrongly.
     with _reading(path):
         for number, row in enumerate(sheet.iter_rows(), 1):
             if number > MAX_ROW:
                 raise ValueError(f"it has more than the {MAX_ROW:,} rows that a sheet can hold")
-            try:
-                texts = {cell.column: _text(cell) for cell in row if cell.value is not None}
-            except ValueError as error:
-                yield UnreadableRow(str(error))
-                continue
-            merged |= {column: (last, texts.get(column, "")) for column, last in survey.merges.get(number, ())}
-            if texts:
-                texts |= {column: text for column, (last, text) in merged.items() if number <= last}
-            if number in survey.uncomputed:
-                yield UnreadableRow(
-                    f"cell {survey.uncomputed[number]} has a formula with no result. Open the workbook and save it."
-                )
-            else:
-                yield [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)]
+            yield number, row
 
 
 def _text(cell: Any) -> str:
@@ -116,3 +127,5 @@ def _text(cell: Any) -> str:
         return as_typed(cell.value, cell.number_format)
     except ValueError as error:
         raise ValueError(f"cell {get_column_letter(cell.column)}{cell.row} {error}") from None
+    except LookupError:
+        raise ValueError("the format of one of its cells is damaged. Open the workbook and save it.") from None
