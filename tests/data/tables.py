@@ -24,7 +24,7 @@ def as_workbook(grid):
 
 def save(path, rows):
     """Flat rows with the same columns, in the format of the suffix. Without one, as a saved data set."""
-    grid = [list(rows[0]), *([row[column] for column in rows[0]] for row in rows)]
+    grid = [list(rows[0]), *([row.get(column) for column in rows[0]] for row in rows)]
     if path.suffix == ".xlsx":
         workbook = as_workbook(grid)
         for cell in (cell for cells in workbook.active for cell in cells if isinstance(cell.value, str)):

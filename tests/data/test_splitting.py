@@ -77,7 +77,7 @@ def test_the_command_writes_files_that_load_and_overwrites_nothing(tmp_path):
     (output := tmp_path / "link").symlink_to(tmp_path / "deep/er")
     arguments = ["split", str(table), "--output", str(output), "--column", "image=Foto"]
     arguments += ["--size", "train=75%", "--size", "test=0.25"]
-    assert "test.jsonl: 2 rows (25%)" in CliRunner().invoke(app, arguments, catch_exceptions=False).output
+    assert "test.jsonl: 2 of 8 rows (25%)" in CliRunner().invoke(app, arguments, catch_exceptions=False).output
     train, test = (vilamr.load_examples(output / f"{name}.jsonl") for name in ("train", "test"))
     assert (len(contents(train)), len(contents(test)), contents(train) & contents(test)) == (3, 1, set())
 

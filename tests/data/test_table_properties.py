@@ -10,7 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import transformers_vilamr as vilamr
@@ -62,6 +62,7 @@ def scratch(name):
 @pytest.mark.parametrize("name", ["t.csv", "t.tsv", "t.xlsx", "t.json", "t.jsonl.gz"])
 @seeded
 @given(st.lists(st.fixed_dictionaries({"question": cells.filter(bool), "answer": cells}), min_size=1, max_size=4))
+@example([{"question": "question;", "answer": ";"}])
 def test_saved_cells_come_back(name, rows):
     with scratch(name) as path:
         assert list(read_rows(save(path, rows))) == rows
@@ -137,6 +138,7 @@ def test_a_format_never_changes_a_numbers_value(number, number_format):
     st.floats() | st.integers() | st.datetimes() | st.times() | st.timedeltas(max_value=datetime.timedelta(10**6)),
     st.text('0#?.,%/"\\[]$-_*; eE+ymdhsAMP@', max_size=12),
 )
+@example(float("nan"), "0.00")
 def test_any_format_gives_text_or_a_message(value, number_format):
     try:
         assert isinstance(as_typed(value, number_format), str)

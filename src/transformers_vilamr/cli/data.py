@@ -76,7 +76,7 @@ def split_data(
     splits = split_examples(load_questions(data, **data_options), sizes, by=by or BY_MEDIA, seed=seed)
     total = sum(map(len, splits.values()))
     for name, path in save_splits(splits, output).items():
-        typer.echo(f"{path}: {len(splits[name]):,} rows ({len(splits[name]) / total:.0%})")
+        typer.echo(f"{path}: {len(splits[name]):,} of {total:,} rows ({len(splits[name]) / total:.0%})")
 
 
 def _parse_size(text: str) -> tuple[str, float]:

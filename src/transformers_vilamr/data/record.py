@@ -63,10 +63,9 @@ def read_record(
     fields, others = to_fields(row, mapped, is_sheet, problems)
     if was_chat := is_chat(fields):
         try:
-            typed = {name: parse_typed(fields[name], name) for name in ("messages", "conversations") if name in fields}
-            if "images" in fields:
-                typed["images"] = to_media(fields["images"], "images", None)
-            fields = chat_to_fields(fields | typed)
+            for name in fields.keys() & {"messages", "conversations"}:
+                fields[name] = parse_typed(fields[name], name)
+            fields = chat_to_fields(fields | {"images": to_media(fields.get("images", []), "images", None)})
         except ValueError as error:
             problems.append(ValueError(str(error)))
             fields = {name: value for name, value in fields.items() if name == "id"}

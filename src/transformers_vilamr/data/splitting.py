@@ -152,7 +152,7 @@ def _path_from(root: Path, cell: dict[str, Any], field: str) -> str:
         # Only its folder is resolved: a file may be a link into a cache, where it has no name.
         return Path(os.path.relpath(path.parent.resolve() / path.name, root)).as_posix()
     kind = (Image.open if field == "images" else soundfile.info)(io.BytesIO(content)).format
-    name = f"{_MEDIA_FOLDER}/{media.content_key(content)}.{kind.lower()}"
+    name = f"{_MEDIA_FOLDER}/{media.content_key(content)}.{str(kind).lower()}"
     if not (root / name).is_file() or (root / name).stat().st_size != len(content):
         (root / _MEDIA_FOLDER).mkdir(exist_ok=True)
         (root / name).write_bytes(content)

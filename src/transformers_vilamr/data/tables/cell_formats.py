@@ -50,8 +50,10 @@ def _bare(pattern: str) -> str:
 def _number(value: float, pattern: str) -> str:
     """In the cell's format, but never rounded to it."""
     number = Decimal(value if isinstance(value, int) else f"{value:.{_SIGNIFICANT_DIGITS}g}")
+    if not number.is_finite():
+        return str(value)
     sign, bare = "-" * (number < 0), _bare(pattern)
-    if "?/" in bare and number.is_finite():
+    if "?/" in bare:
         fraction = abs(Fraction(number).limit_denominator(9999))
         whole, rest = divmod(fraction, 1) if " " in bare.strip() else (0, fraction)
         return sign + (" ".join(str(part) for part in (whole, rest) if part) or "0")

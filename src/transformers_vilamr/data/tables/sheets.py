@@ -41,10 +41,12 @@ def _encoding_of(content: bytes) -> str:
     return chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
 
 
-def _fit(lines: list[str], delimiter: str, known: Collection[str]) -> tuple[bool, int, bool]:
+def _fit(lines: list[str], delimiter: str, known: Collection[str]) -> tuple[int, int, int, bool]:
+    """The best delimiter gives the header with the most known names, then the earliest, then the widest."""
     rows = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in lines if line.strip()]
-    header = find_header(rows, known)
-    return header is not None, len(rows[header or 0]) if rows else 0, delimiter == ","
+    start = find_header(rows, known) or 0
+    header = rows[start] if rows else []
+    return sum(plain_name(cell) in known for cell in header), -start, len(header), delimiter == ","
 
 
 def _grid(path: Path, text: TextIO, delimiter: str) -> Iterator[Cells]:
