@@ -1,5 +1,8 @@
+import copy
+
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from transformers_vilamr.generation.packed_weights import packed_weights
@@ -29,3 +32,37 @@ def test_a_later_run_sees_changed_weights_even_after_an_error():
         with packed_weights(layer):
             assert (layer(inputs) == 8).all()
     assert "forward" not in vars(layer)
+
+
+@pytest.mark.parametrize("calls", [0, 1])
+def test_a_copy_that_is_made_meanwhile_follows_its_own_weights(calls):
+    layer, inputs = nn.Linear(8, 8, bias=False), torch.ones(2000, 8)
+    with torch.no_grad():
+        with packed_weights(layer):
+            for _ in range(calls):
+                layer(inputs)
+            copied = copy.deepcopy(layer)
+        copied(inputs)
+        copied.weight.fill_(1)
+        assert (copied(inputs) == 8).all()
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_adapters_that_are_active_disabled_or_merged(use_dora):
+    config = LoraConfig(target_modules=["0"], init_lora_weights=False, use_dora=use_dora)
+    model, inputs = get_peft_model(nn.Sequential(nn.Linear(16, 16)), config).eval(), torch.randn(2000, 16)
+
+    def packed():
+        with packed_weights(model):
+            return model(inputs)
+
+    with torch.no_grad():
+        tuned = model(inputs)
+        with model.disable_adapter():
+            base = model(inputs)
+            torch.testing.assert_close(packed(), base)
+        torch.testing.assert_close(packed(), tuned)
+        model.merge_adapter()
+        torch.testing.assert_close(packed(), tuned)
+        with model.disable_adapter():  # This takes the adapter out of the weights again, inside the forward pass.
+            torch.testing.assert_close(packed(), base)

@@ -1,6 +1,7 @@
 """Linear layers whose weights stay in oneDNN's own layout. A CPU would otherwise rearrange them at every call."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -32,6 +33,10 @@ class _PackedForward:
         if self._weight is None:
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._layer.weight, _TYPICAL_TOKENS)
         return torch.ops.mkldnn._linear_pointwise.default(input, self._weight, self._layer.bias, "none", [], "")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy of the model outlives `packed_weights`, and its weights may change, so it runs as usual."""
+        return functools.partial, (nn.Linear.forward, self._layer)
 
     def _without_onednn(self, input: torch.Tensor) -> torch.Tensor:
         """For one token, PyTorch's own kernel is as fast, and needs no setting up."""

@@ -125,7 +125,7 @@ class Planner:
 
     def _try_directly(self, rows: list[int], context: object) -> list[Turn]:
         """The unsure rows wait for the others, so that one description serves them all."""
-        pending, unsure = set(rows), []
+        pending, unsure = set(rows), list[int]()
 
         def settle(index: int) -> Sequence[Turn]:
             pending.remove(index)
