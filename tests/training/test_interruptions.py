@@ -22,7 +22,7 @@ import transformers_vilamr as vilamr
 from tests import tiny
 from tests.training.runs import make_trainer, pooled_rows, weights
 from transformers_vilamr.building import loading, output
-from transformers_vilamr.training import resuming, saving
+from transformers_vilamr.training import resumable_trainer, resuming, saving
 from transformers_vilamr.training.feature_cache import FeatureCache
 from transformers_vilamr.training.recipe import run_recipe
 from transformers_vilamr.training.trainer import ViLaMRTrainer
@@ -250,6 +250,7 @@ def test_a_grafted_or_merged_model_appears_whole_or_not_at_all(grafted, tmp_path
 
     states = states_during(lambda: output.save_whole(root / "out", *grafted), root, tmp_path / "states")
     finished = model_files(root / "out")
+    assert b'from_pretrained("out")' in finished["README.md"]
     assert all(model_files(state / "out") in (None, finished) for state in states)
     for state in states[1::3]:
         with contextlib.suppress(FileExistsError):  # It was written already, and only had to be moved.
@@ -269,7 +270,7 @@ def test_an_earlier_adapter_never_meets_another_base(parts, tmp_path):
     earlier = model_files(tmp_path)
     start(parts.llava)
     assert model_files(tmp_path) == earlier
-    assert not (tmp_path / "adapter").exists()
+    assert not list(tmp_path.glob("adapter/adapter_*"))
 
 
 def test_the_feature_cache_does_without_an_entry_that_it_cannot_write(tmp_path, monkeypatch):
@@ -294,10 +295,36 @@ def test_train_overwrites_nothing_unasked(make_recipe, tmp_path, name):
     assert [file.read_text() for file in (tmp_path / "out").rglob("*") if file.is_file()] == ["Mine."]
 
 
+def test_overwriting_replaces_the_model_and_keeps_the_users_files(make_recipe, tmp_path):
+    recipe, out = make_recipe("merged"), tmp_path / "out"
+    run_recipe(recipe, ["--max_steps", "1"])
+    names = ["model.safetensors.bak", "model-best-of-3.safetensors", "adapter/notes.txt", "base/notes.txt"]
+    names += ["README.md", "checkpoint-1-best/model.safetensors"]
+    run_recipe(recipe, ["--overwrite_output_dir", "--max_steps", "2"])
+    assert "Steps: 2," in (out / "README.md").read_text()
+    for name in names:
+        (out / name).parent.mkdir(exist_ok=True)
+        (out / name).write_text("Mine.")
+    run_recipe(recipe, ["--overwrite_output_dir", "--max_steps", "1", "--save_total_limit", "0"])
+    assert [(out / name).read_text() for name in names] == ["Mine."] * len(names)
+    with pytest.raises(ValueError, match="this run could delete"):
+        run_recipe(recipe, ["--overwrite_output_dir", "--model_name_or_path", str(out / "checkpoint-1")])
+    assert resuming.checkpoints(out) == [out / "checkpoint-1"]
+
+
+def test_a_run_that_is_told_not_to_resume_does_not(make_recipe, tmp_path):
+    recipe, flags = make_recipe("adapter"), ["--max_steps", "1", "--resume_from_checkpoint", "False"]
+    run_recipe(recipe, flags)
+    output.remove_model(tmp_path / "out")
+    with pytest.raises(ValueError, match="holds checkpoints"):
+        run_recipe(recipe, flags)
+    assert run_recipe(recipe, [*flags, "--overwrite_output_dir"])._initial_global_step == 0
+
+
 def test_overwriting_with_other_settings_starts_anew_and_a_refusal_deletes_nothing(make_recipe, tmp_path, monkeypatch):
     recipe, out = make_recipe("full"), tmp_path / "out"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("transformers_vilamr.training.trainer.save_final", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(resumable_trainer, "save_final", lambda *_: signal.raise_signal(signal.SIGINT))
         run_recipe(recipe, ["--overwrite_output_dir"])
     assert run_recipe(recipe, ["--overwrite_output_dir", "--weight_decay", "0.1"])._initial_global_step == 0
     with pytest.raises(ValueError, match="holds a whole model"):

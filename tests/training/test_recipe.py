@@ -5,8 +5,11 @@ import random
 
 import datasets
 import pytest
+from typer.testing import CliRunner
 
 from tests import tiny
+from transformers_vilamr.building import loading
+from transformers_vilamr.cli import app
 from transformers_vilamr.training.recipe import parse_recipe, run_recipe
 from transformers_vilamr.training.recipe_settings import read_recipe
 
@@ -60,6 +63,7 @@ def test_a_recipe_reads_the_same_however_it_was_saved(read):
         ("eval_dataset_name", "None", None),
         ("lora_target_modules", "all-linear", ["all-linear"]),
         ("lr_scheduler_kwargs", "{num_cycles: 5e-1}", {"num_cycles": 0.5}),
+        ("gradient_checkpointing_kwargs", """'{"use_reentrant": "false"}'""", {"use_reentrant": False}),
         ("image_processor_options", "{do_image_splitting: no}", {"do_image_splitting": False}),
         ("columns", "{answer: No, choices: [1, 2]}", {"answer": "No", "choices": ["1", "2"]}),
     ],
@@ -67,13 +71,14 @@ def test_a_recipe_reads_the_same_however_it_was_saved(read):
 def test_a_settings_type_decides_what_its_text_means(read, name, text, value):
     assert repr(read(f"{name}: {text}")[name]) == repr(value)
     if isinstance(value, dict):
-        assert read("seed: 1", f"--{name}", text)[name] == value
+        assert read("seed: 1", f"--{name}", text.strip("'"))[name] == value
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("seed: 1\nlerning_rate: 1", "line 2: `lerning_rate` is not a setting. Did you mean `learning_rate`?"),
+        ("torch_dtype: auto", "Did you mean `dtype`?"),
         ("LORA-R: 8", "Did you mean `lora_r`?"),
         ("lora:\n  r: 8", "Did you mean `lora_r`?"),
         ("lr_scheduler_kwargs: {num_cycle: 1}", "of `lr_scheduler_kwargs`. Did you mean `num_cycles`?"),
@@ -132,6 +137,10 @@ def test_a_mistaken_flag_is_refused(read, flags, message):
         read("seed: 1", *flags)
 
 
+def test_a_flag_before_the_recipe_is_not_taken_for_it():
+    assert "Name the recipe first" in str(CliRunner().invoke(app, ["train", "--config", "recipe.yaml"]).exception)
+
+
 def test_a_mutated_recipe_is_read_or_refused_in_one_line(read):
     generator, pieces = random.Random(0), [*"\t\n :-[]{}&*!|>'\"%#?,~\\\0", ": ", "1e999", "<<: ", "!!set "]
     for _ in range(150):
@@ -172,6 +181,16 @@ def test_a_recipe_takes_splits_and_column_names(recipe):
     assert list(trainer.train_dataset["answer"]) == ["learn"] * 3
     assert list(trainer.eval_dataset["answer"]) == ["held_out"] * 2
     assert "eval_loss" in trainer.state.log_history[-1]
+
+
+@pytest.mark.parametrize("is_trusted", [False, True])
+def test_remote_code_is_trusted_only_on_request(recipe, monkeypatch, is_trusted):
+    def load_complete(*_, trust_remote_code, **options):
+        raise LookupError(trust_remote_code)
+
+    monkeypatch.setattr(loading, "load_complete", load_complete)
+    with pytest.raises(LookupError, match=str(is_trusted)):
+        run_recipe(recipe, ["--trust_remote_code"] * is_trusted)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def run_recipe(path: Path, overrides: Sequence[str] = ()) -> ViLaMRTrainer:
     with args.main_process_first(local=False):
         finish_save(Path(args.output_dir))
     folder = RunFolder(Path(args.output_dir), settings, recipe.overwrite_output_dir)
-    folder.check_nothing_is_lost()
+    folder.check_nothing_is_lost(model_args.model_name_or_path)
     train_dataset, eval_dataset = _load_data(recipe)
 
     set_seed(args.seed)
@@ -90,6 +90,7 @@ def _load_model(
     options = {
         "image_processor_options": recipe.image_processor_options,
         "revision": None if model_args.model_revision == "main" else model_args.model_revision,
+        "trust_remote_code": args.trust_remote_code or None,
         "dtype": model_args.dtype,
         "attn_implementation": model_args.attn_implementation,
         "quantization_config": get_quantization_config(model_args),

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torch.utils.checkpoint import checkpoint
+from transformers import HfArgumentParser
 from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION
 from transformers.trainer_pt_utils import AcceleratorConfig
-from trl import ModelConfig, TrlParser
+from transformers.training_args import _convert_str_dict
+from trl import ModelConfig
 
 from .configuration import ViLaMRTrainingConfig
 from .recipe_yaml import check_is_known, read_settings, read_value
@@ -43,7 +45,7 @@ class ModelArguments(ModelConfig):
     )
 
 
-class _RecipeParser(TrlParser):
+class _RecipeParser(HfArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
@@ -57,9 +59,12 @@ _MAPPINGS = {
     for name in _FIELDS
     if name.endswith("_kwargs") or name in ("columns", "image_processor_options")
 }
-_TYPES = {name: _DECLARED_TYPES[name] for name in _FIELDS} | _MAPPINGS
+_TYPES = {name: _DECLARED_TYPES[name] for name in _FIELDS} | {name: hint | str for name, hint in _MAPPINGS.items()}
 _TYPES |= {"fsdp": bool | str | None, "resume_from_checkpoint": bool | str | None, "env": dict[str, str]}
-_PATHS = ("model_name_or_path", "dataset_name", "eval_dataset_name", "media_root", "output_dir", "feature_cache_dir")
+_PATHS = (
+    *("model_name_or_path", "dataset_name", "eval_dataset_name", "media_root"),
+    *("output_dir", "feature_cache_dir", "resume_from_checkpoint"),
+)
 _POSITIVE = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
     *("num_train_epochs", "max_length", "lora_r", "lora_alpha"),
@@ -85,6 +90,10 @@ def read_recipe(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     for name, value in settings.items():
         if name in _MAPPINGS and isinstance(value, str):
             settings[name] = read_value(name, value, _MAPPINGS[name])
+            if settings[name] and name in ViLaMRTrainingConfig._VALID_DICT_FIELDS:
+                _convert_str_dict(settings[name])  # In Transformers' own flags, "false" in quotes is false too.
+        elif name == "resume_from_checkpoint" and str(value).lower() in ("true", "false"):
+            settings[name] = str(value).lower() == "true"
         elif name in _PATHS and value:
             settings[name] = os.path.expanduser(value)  # noqa: PTH111
         _check_value(name, settings[name])

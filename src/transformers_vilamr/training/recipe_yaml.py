@@ -46,6 +46,8 @@ def read_value(name: str, text: str, its_type: Any) -> Any:
 def check_is_known(name: str, known: Collection[str], within: str | None = None) -> None:
     if name not in known:
         [nearest] = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
+        if (shortened := name.partition("_")[2]) in known:  # As `torch_dtype` became `dtype`.
+            nearest = shortened
         place = f" of `{within}`" if within else ""
         raise ValueError(f"`{' '.join(name.split()):.80}` is not a setting{place}. Did you mean `{nearest}`?")
 

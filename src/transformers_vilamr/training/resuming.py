@@ -16,11 +16,16 @@ _LAYOUT_FILE = "run_layout.json"
 _FORMAT_VERSION = 1
 
 
+def checkpoints(output_dir: str | Path) -> list[Path]:
+    """The latest first. A copy that the user has named, such as `checkpoint-500-best`, is not one."""
+    folders = [path for path in Path(output_dir).glob("checkpoint-*") if path.is_dir()]
+    numbered = {int(step): path for path in folders if (step := path.name.removeprefix("checkpoint-")).isdecimal()}
+    return [numbered[step] for step in sorted(numbered, reverse=True)]
+
+
 def last_checkpoint(output_dir: str | Path) -> Path | None:
     """The latest one whose save was finished."""
-    folders = Path(output_dir).glob("checkpoint-*")
-    numbered = {int(step): path for path in folders if (step := path.name.removeprefix("checkpoint-")).isdecimal()}
-    return next((numbered[step] for step in sorted(numbered, reverse=True) if _is_finished(numbered[step])), None)
+    return next(filter(_is_finished, checkpoints(output_dir)), None)
 
 
 def remove_checkpoint(checkpoint: Path) -> None:

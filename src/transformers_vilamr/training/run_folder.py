@@ -21,25 +21,37 @@ class RunFolder:
         self._mark = path / _UNFINISHED_FILE
         self._is_this_run = self._mark.is_file() and self._mark.read_text() == self._digest
 
-    def check_nothing_is_lost(self) -> None:
+    def check_nothing_is_lost(self, model: str | None) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"'{self.path}' is a file. Choose another --output_dir.")
+        checkpoints = resuming.checkpoints(self.path)
+        if model and Path(model).resolve() in map(Path.resolve, checkpoints):
+            raise ValueError(
+                f"The model '{model}' is a checkpoint that this run could delete. Choose another --output_dir."
+            )
         if self.overwrite or self._is_this_run:
             return
         remedy = "Choose another --output_dir, or pass --overwrite_output_dir."
         if any((self.path / name).exists() for name in MODEL_CONFIGS):
             raise ValueError(f"'{self.path}' holds a model already. {remedy}")
         if not (self._mark.exists() or resuming.last_checkpoint(self.path)):
-            for name in ("README.md", BASE_FOLDER, ADAPTER_FOLDER, *(path.name for path in self._checkpoints())):
+            for name in ("README.md", BASE_FOLDER, ADAPTER_FOLDER, *(path.name for path in checkpoints)):
                 if (self.path / name).exists():
                     raise ValueError(f"'{self.path / name}' could be overwritten. {remedy}")
 
     def checkpoint_to_resume(self, requested: str | bool | None, layout: dict[str, Any]) -> str | None:
         checkpoint = resuming.last_checkpoint(self.path)
-        if isinstance(requested, str) and requested.lower() != "true":
+        if isinstance(requested, str):
             if checkpoint and not self.overwrite:  # This folder's checkpoints may be another run's.
                 resuming.check_layout(checkpoint, layout)
             return requested
+        if checkpoint and requested is False:
+            if not self.overwrite:
+                raise ValueError(
+                    f"'{self.path}' holds checkpoints. Remove `resume_from_checkpoint: false` to go on from them, "
+                    "or pass --overwrite_output_dir."
+                )
+            return None
         if checkpoint and self.overwrite and not requested:
             # The wish to overwrite is about what was there before, not about this run's own progress.
             with contextlib.suppress(ValueError):
@@ -50,7 +62,7 @@ class RunFolder:
 
     def begin(self, is_resumed: bool) -> None:
         if self.overwrite and not is_resumed:
-            for checkpoint in self._checkpoints():  # A later resume could pick one.
+            for checkpoint in resuming.checkpoints(self.path):  # A later resume could pick one.
                 resuming.remove_checkpoint(checkpoint)
         if not self._is_this_run:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -58,6 +70,3 @@ class RunFolder:
 
     def end(self) -> None:
         self._mark.unlink(missing_ok=True)
-
-    def _checkpoints(self) -> list[Path]:
-        return [path for path in self.path.glob("checkpoint-[0-9]*") if path.is_dir()]

@@ -11,7 +11,9 @@ from transformers.utils import CONFIG_NAME
 
 from ..building.loading import ADAPTER_FOLDER, BASE_FOLDER
 from ..building.merge import load_merged
-from ..building.output import staged
+from ..building.output import remove_model, staged
+
+_TAG_OF_OUR_CARDS = b"- vilamr"
 
 
 class AdapterSaver:
@@ -51,7 +53,7 @@ class AdapterSaver:
             weights = [path.name for path in staging.glob("*.safetensors")]
             if self.local_base.exists() and filecmp.cmpfiles(staging, self.local_base, weights, False)[0] != weights:
                 # An earlier run's adapter would load on this other base without complaint. Its merged model stays.
-                shutil.rmtree(self.local_base.with_name(ADAPTER_FOLDER), ignore_errors=True)
+                remove_model(self.local_base.with_name(ADAPTER_FOLDER))
         self._has_written_base = True
 
     def save_merged(self, folder: Path, staging: Path, save_adapter: Callable[[str], None]) -> None:
@@ -88,3 +90,5 @@ def save_final(
         else:
             save_as_trainer_does(str(staging))
         (staging / "README.md").write_text(card, encoding="utf-8")
+        if (folder / "README.md").exists() and _TAG_OF_OUR_CARDS not in (folder / "README.md").read_bytes():
+            (staging / "README.md").unlink()  # The user's own stays.

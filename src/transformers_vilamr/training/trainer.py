@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import functools
 import heapq
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from peft import PeftConfig
 from peft.helpers import disable_input_dtype_casting
 from torch.utils.data import DataLoader, Sampler
 from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments, set_seed
-from trl import SFTTrainer
 
 from ..building.loading import load_model, load_processor
 from ..data.loading import load_examples
@@ -24,7 +22,7 @@ from ..data.media_inputs import MediaProcessor, concatenate
 from ..data.prompts import Prompts
 from ..generation import unpadded
 from ..generation.local import context_length, stop_token_ids
-from . import distributed, resuming, trainable
+from . import distributed, trainable
 from .accuracy import generated_accuracy
 from .collator import RecordCollator
 from .configuration import ViLaMRTrainingConfig
@@ -34,11 +32,12 @@ from .labels import Labeller
 from .loss import PoolLosses, score_with_own_head, scoring_only
 from .model_card import build_model_card
 from .preflight import check_rows
-from .saving import AdapterSaver, save_final
+from .resumable_trainer import ResumableTrainer
+from .saving import AdapterSaver
 from .schedule import Schedule
 
 
-class ViLaMRTrainer(SFTTrainer):
+class ViLaMRTrainer(ResumableTrainer):
     """
     `trl.SFTTrainer` with the progressive curriculum, for a ViLaMR or another vision-language model.
 
@@ -53,8 +52,7 @@ class ViLaMRTrainer(SFTTrainer):
         kwargs: The other arguments of `trl.SFTTrainer`, except `data_collator` and `formatting_func`.
     """
 
-    _tag_names = [*SFTTrainer._tag_names, "vilamr"]
-    dataset_name: str | None = None  # For the model card.
+    _tag_names = [*ResumableTrainer._tag_names, "vilamr"]
 
     def __init__(
         self,
@@ -75,6 +73,7 @@ class ViLaMRTrainer(SFTTrainer):
             set_seed(args.seed)
             processing_class = processing_class or load_processor(model)
             options = {"quantization_config": kwargs.pop("quantization_config", None), **(args.model_init_kwargs or {})}
+            options.setdefault("trust_remote_code", args.trust_remote_code)
             model, args.model_init_kwargs = load_model(model, trainable=True, **options), None
         distributed.check_not_sharded(model)
         trainable.check_has_no_loose_adapter(model)
@@ -111,7 +110,6 @@ class ViLaMRTrainer(SFTTrainer):
             distributed.choose_fsdp_units(self.accelerator.state.fsdp_plugin, self._inner, args.freeze_towers)
         self._pool_losses = {mode: PoolLosses(args.device) for mode in ("train", "eval")}
         self._adapter_saver = AdapterSaver(self.model, processor, Path(args.output_dir)) if has_adapter else None
-        self._is_saving_checkpoint = False
 
     def _set_up_batches(self, prompts: Prompts) -> None:
         args, processor = self.args, self.processing_class
@@ -140,7 +138,7 @@ class ViLaMRTrainer(SFTTrainer):
         self._check_eval_rows(self.eval_dataset)
         self.schedule = Schedule(data, args)
         self.add_callback(self.schedule)
-        # What a resumed run must share with its checkpoint, which would otherwise override the rates silently.
+        # A checkpoint would otherwise override the rates silently.
         rates = {name: getattr(args, name) for name in ("learning_rate", "connector_learning_rate")}
         self.layout = self.schedule.layout() | rates
         seen_once = self.schedule.images_seen_once(args.per_device_train_batch_size)
@@ -172,33 +170,10 @@ class ViLaMRTrainer(SFTTrainer):
         return optimizer
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = str(resuming.last_checkpoint(self.args.output_dir) or "")
-            if not resume_from_checkpoint:
-                raise ValueError(f"'{self.args.output_dir}' holds no checkpoint to resume from.")
-        self.check_can_train(resume_from_checkpoint or None)
         if self.args.world_size > 1 and not self.is_fsdp_enabled and self.model_wrapped is self.model:
             distributed.forget_evaluation_setup(self.model)
-        self._write_base()
         self.accelerator.print(self.schedule.summary())
         return super().train(resume_from_checkpoint, **kwargs)
-
-    def check_can_train(self, checkpoint: str | None) -> None:
-        """Refuse, before anything is written, a checkpoint of another run or a folder that cannot take the result."""
-        if checkpoint:
-            resuming.check_layout(Path(checkpoint), self.layout)
-        if self._adapter_saver:
-            self._adapter_saver.check_destination(Path(self.args.output_dir), self._is_pushed)
-
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        # Resumed from its final checkpoint, `Trainer` would take one step too many.
-        if self.state.global_step < self.state.max_steps:
-            super()._run_epoch(*args, **kwargs)
-
-    def _write_base(self) -> None:
-        if self._adapter_saver and self.args.should_save:
-            self._adapter_saver.check_destination(Path(self.args.output_dir), self._is_pushed)
-            self._adapter_saver.write_base()
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         # Under autocast, PEFT would copy each layer's input to float32 only for it to be cast back.
@@ -280,49 +255,6 @@ class ViLaMRTrainer(SFTTrainer):
                 )
             output.metrics.update({f"{metric_key_prefix}_{name}": score for name, score in scores.items()})
         return output
-
-    @property
-    def _is_pushed(self) -> bool:
-        return self.hub_model_id is not None
-
-    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
-        checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-        self._is_saving_checkpoint = True
-        try:
-            with resuming.saving_checkpoint(checkpoint, self.accelerator, self.args.should_save):
-                super()._save_checkpoint(model, trial)
-        finally:
-            self._is_saving_checkpoint = False
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
-        self.accelerator.wait_for_everyone()  # The state comes next, and marks every rank's files as written.
-
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, torch.Tensor] | None = None) -> None:
-        folder = Path(output_dir or self.args.output_dir)
-        save_as_trainer_does = functools.partial(super()._save, state_dict=state_dict)
-        if not self.args.should_save:
-            save_as_trainer_does(str(folder))
-        elif self._is_saving_checkpoint:
-            # Never merged: resuming would load the whole model and skip the adapter.
-            save_as_trainer_does(str(folder))
-            resuming.save_layout(folder, self.layout)
-        else:
-            save_final(folder, save_as_trainer_does, self._adapter_saver, self._is_pushed, str(self._card(folder)))
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        # An adapter whose base is on this disk is of no use on the Hub, and would later shadow the merged model.
-        if not (self._adapter_saver and self._adapter_saver.must_merge(is_pushed=True)):
-            super()._push_from_checkpoint(checkpoint_folder)
-
-    def create_model_card(
-        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
-    ) -> None:
-        self.dataset_name = dataset_name or self.dataset_name
-        # TRL asks for one at each checkpoint, when the folder may still hold an earlier model.
-        if self.is_world_process_zero() and (self._is_pushed or not self._is_saving_checkpoint):
-            folder = Path(self.args.output_dir)
-            self._card(folder, [tags] if isinstance(tags, str) else tags).save(folder / "README.md")
 
     def _card(self, folder: Path, tags: list[str] | None = None) -> ModelCard:
         return build_model_card(
