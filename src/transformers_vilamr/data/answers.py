@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from .record import LETTERS
 
 # "Answer:", "the final answer is", "the correct option is:", a heading "Answer", and their like.
+# The lookahead only saves time.
 _CUE = re.compile(
-    r"\b(?<!wrong )(?<!incorrect )(?<!if the )"
+    r"\b(?=[abcr])(?<!wrong )(?<!incorrect )(?<!if the )"
     r"(?:answer(?: to (?:the|this) question)?|(?:correct|right|best) (?:option|choice))[*_\" ]{0,6}"
     r"(?:(?P<label>[:\uff1a=]|- |(?-i:(?<=Answer)|(?<=Answer\*\*))\r?\n)|(?:is|would be|should be|must be)\b"
     r"(?: (?:clearly|therefore|thus|actually|indeed|(?:most )?likely|probably)\b)?[*_ ]{0,6}(?P<late_label>:)?)",
@@ -41,11 +42,25 @@ _ENDORSEMENT = re.compile(
     r"is (?:correct|the (?:correct|right|best) \w+)(?=[.,]|$| because)",
     re.MULTILINE,
 )
-_VERB = re.compile(r"\b(?:is|are|(?:should|would|must) be) (?=(?P<rest>(?:(?:an?|the) )?(?P<bare>.*)))")
-_DOUBT = re.compile(r"\b(?:not?|neither|if|whether|or|may|maybe|might|could|wrong|incorrect)\b|n['\u2019]t\b")
+_VERB = re.compile(r"\b(?:is|are|would be|(?P<deduces>(?:should|must) be)) (?=(?P<rest>(?:(?:an?|the) )?(?P<bare>.*)))")
+_CONCLUDING = re.compile(r"(?:so|thus|therefore|hence|in conclusion)\b")
+# With these, a clause does not assert what it names.
+_DOUBT = re.compile(
+    r"\b(?:not|cannot|never|neither|nor|none|nothing|un(?:likely|clear|sure|certain|able)|impossible|doubt\w*|hard to"
+    r"|if|whether|unless|assum\w+|suppos\w+|maybe|perhaps|possibl[ey]|may|might|guess\w*)\b|n['\u2019]t\b",
+    re.IGNORECASE,
+)
+# Without a label or a letter, a sentence must not even hedge, deny or report.
+_HEDGE = re.compile(
+    r"\b(?:no|or|either|but|could|probably|likely|seems?|false|wrong|incorrect|asks?|asked|asking|question is"
+    r"|says?|claims?|need to|let|decide|determine|check)\b|\A(?:which|what|why|how)\b"
+)
+_CLAUSE_BREAK = re.compile(r"[.,;:!?\n]|\b(?:so|thus|therefore|hence|then|and|but)\b", re.IGNORECASE)
+_OPENING = re.compile(r"[*_ ]*(?:the )?(?:final |correct )?", re.IGNORECASE)
 _LISTED_OPTION = re.compile(r"^\W{0,3}(?:Option )?[A-Z][.):]", re.MULTILINE)
 _TEXT_THEN_LETTER = re.compile(r"(?P<text>.+) \((?:option )?(?P<letter>[A-Z])\)\.?")
 _SENTENCE_BREAK = re.compile(r"[.!?]\s+\S|\n")
+_QUOTES = "\"'\u201c\u201d"
 # No answer is this long, and the bound keeps the time linear in the reply.
 _LONGEST_ANSWER = 1000
 
@@ -63,8 +78,12 @@ def extract_choice(text: str, choices: Sequence[str]) -> str | None:
     text = _plain(_BOXED.sub(r"\nAnswer: \1\n", _after_thinking(text))).strip()
     for cue in reversed(list(_CUE.finditer(text))):
         following = text[cue.end() : cue.end() + _LONGEST_ANSWER].strip()
-        statement = _BULLET.sub("", following.partition("\n")[0]).strip()
+        line, *others = following.split("\n", 2)
+        statement = _BULLET.sub("", line).strip()
         if letter := _named_option(statement, options, may_go_on=True):
+            starts_a_list = others and _named_option(others[0], options, may_go_on=False) not in (None, letter)
+            if starts_a_list or (not cue["label"] and _is_doubted(text, cue.start())):
+                return None
             return _as_corrected(letter, following, options)
         # "This answer is based on..." leaves an earlier answer standing. A later label or a doubt does not.
         if cue["label"] or cue["late_label"] or _RETRACTION.match(statement) or statement[:1].isupper():
@@ -77,28 +96,37 @@ def extract_answer(text: str, *, reasoned: bool) -> str | None:
     text = _after_thinking(text)
     cues = list(_CUE.finditer(text))
     labels = [cue for cue in cues if cue["label"] or cue["late_label"]]
-    if reasoned and (boxed := _BOXED.findall(text)):
+    if boxed := _BOXED.findall(text):
         return boxed[-1].strip()
-    # In a direct reply, only a label that opens it is no part of the answer.
-    if stated := (labels or cues) if reasoned else [cue for cue in labels if not text[: cue.start()].strip("* ")]:
-        return text[stated[-1].end() :].strip("*_ \n") or None
+    # In a direct reply, only a cue that opens it is no part of the answer.
+    if stated := (labels or cues) if reasoned else [cue for cue in cues[:1] if _OPENING.fullmatch(text[: cue.start()])]:
+        is_doubted = not stated[-1]["label"] and _is_doubted(text, stated[-1].start())
+        return None if is_doubted else text[stated[-1].end() :].strip("*_ \n") or None
     if reasoned and _SENTENCE_BREAK.search(text.strip()):
         return None
     return text.strip() or None
 
 
 def _after_thinking(text: str) -> str:
-    return _OTHER_LABEL.sub("\nAnswer: ", text.rpartition("</think>")[2]).replace("</answer>", "\n").strip()
+    spoken = text.rpartition("</think>")[2].partition("<think>")[0]  # A thought that never ends was cut off.
+    return _OTHER_LABEL.sub("\nAnswer: ", spoken).replace("</answer>", "\n").strip()
+
+
+def _is_doubted(text: str, position: int) -> bool:
+    """Whether the clause up to `position` takes back what follows, as in "I do not think the answer is B"."""
+    return bool(_DOUBT.search(_CLAUSE_BREAK.split(text[max(position - 100, 0) : position])[-1]))
 
 
 def _plain(text: str) -> str:
-    return _DECORATION.sub("", _LATEX_SPACE.sub(" ", _LATEX_STYLE.sub(r"\1", text)))
+    if "\\" in text:
+        text = _LATEX_SPACE.sub(" ", _LATEX_STYLE.sub(r"\1", text))
+    return _DECORATION.sub("", text)
 
 
 def comparable(text: str) -> str:
     """Equal for answers that differ only in case, spacing, markup, quotes or a closing stop."""
     words = _plain(unicodedata.normalize("NFC", text)).casefold().split()
-    return " ".join(words).rstrip(".!\u3002").strip("\"'\u201c\u201d")
+    return " ".join(words).lstrip(_QUOTES).rstrip(f"{_QUOTES}.!\u3002")
 
 
 def _as_corrected(letter: str, following: str, options: dict[str, str]) -> str | None:
@@ -115,7 +143,8 @@ def _unlabelled_choice(text: str, options: dict[str, str]) -> str | None:
     """An option that is the whole reply or its first line, or the only one that it endorses or concludes with."""
     if len(text) < _LONGEST_ANSWER and (letter := _named_option(text, options, may_go_on=False)):
         return letter
-    endorsed = {first or second for first, second in _ENDORSEMENT.findall(text)}
+    endorsements = ((found.start(found.lastindex or 0), found) for found in _ENDORSEMENT.finditer(text))
+    endorsed = {found[1] or found[2] for position, found in endorsements if not _is_doubted(text, position)}
     first_line, _, others = text.partition("\n")
     if others and len(first_line) < _LONGEST_ANSWER and not _LISTED_OPTION.search(others):
         endorsed.add(_named_option(first_line.strip(), options, may_go_on=False))
@@ -125,11 +154,22 @@ def _unlabelled_choice(text: str, options: dict[str, str]) -> str | None:
 
 def _concluded(text: str, options: dict[str, str]) -> set[str]:
     """The options that a finished, unhedged last sentence ends in, as in "So the missing colour is blue"."""
-    sentence = comparable(re.split(r"[.!?]\s+|\n", text[-_LONGEST_ANSWER:])[-1])
-    if not text.endswith(".") or _DOUBT.search(sentence) or _LISTED_OPTION.search(text):
+    *earlier, last = re.split(r"[.!?]\s+|\n", text[-_LONGEST_ANSWER:])
+    sentence = comparable(last)
+    if not text.endswith(".") or _DOUBT.search(sentence) or _HEDGE.search(sentence) or _LISTED_OPTION.search(text):
         return set()
-    endings = {ending for verb in _VERB.finditer(sentence) for ending in (verb["rest"], verb["bare"])}
-    return {letter for letter, option in options.items() if option in endings}
+    verbs = list(_VERB.finditer(sentence))
+    # A deduction may name other options as its premises.
+    deductions = [verb for verb in verbs if verb["deduces"]]
+    for verb in verbs:
+        if letters := {letter for letter, option in options.items() if option in (verb["rest"], verb["bare"])}:
+            before = sentence[: verb.start()]
+            others = (re.escape(option) for letter, option in options.items() if option and letter not in letters)
+            names_others = any(re.search(rf"(?<!\w){option}(?!\w)", before) for option in others)
+            # "The top one is blue." after other sentences only describes.
+            concludes = not earlier or _CONCLUDING.match(sentence)
+            return letters if deductions == [verb] or (concludes and not names_others) else set()
+    return set()
 
 
 def _named_option(statement: str, options: dict[str, str], may_go_on: bool) -> str | None:
@@ -148,7 +188,10 @@ def _named_option(statement: str, options: dict[str, str], may_go_on: bool) -> s
         return letter
     if _option_with_text(after_label, options, may_go_on=False):  # The letter and the text disagree.
         return None
-    if _NOT_CHOSEN.match(rest):
+    # As in "B (green) or C".
+    own_text, length = after_label.lstrip("("), len(options[letter])
+    after_text = own_text[length:].lstrip(")") if own_text[:length].casefold() == options[letter] else ""
+    if _NOT_CHOSEN.match(rest) or _ANOTHER_LETTER.match(after_text):
         return None
     is_a_word = letter in "AI" and statement.startswith(f"{letter} ") and not _REASON_FOLLOWS.match(rest)
     return letter if may_go_on and not (is_a_word and rest[1].isalnum()) else None
@@ -160,7 +203,7 @@ def _option_with_text(statement: str, options: dict[str, str], may_go_on: bool) 
         return labelled["letter"]
     sentence = _SENTENCE_BREAK.split(statement)[0]
     readings = [statement, sentence, _REASON_FOLLOWS.split(sentence)[0]] if may_go_on else [statement]
-    for reading in map(comparable, readings):
+    for reading in map(comparable, dict.fromkeys(readings)):
         if letters := [letter for letter, option in options.items() if option and option == reading]:
             return letters[0] if len(letters) == 1 else None
     return None
