@@ -25,6 +25,8 @@ from tests.data.copies import (
     write_shard,
     write_vcr_media,
 )
+from tests.generation.mock_endpoint import MockEndpoint, completion, last_text, parts
+from transformers_vilamr import Endpoint, Judge
 from transformers_vilamr.data.benchmarks import BENCHMARKS, load_benchmark, load_questions
 from transformers_vilamr.data.benchmarks.mmbench import write_submission
 from transformers_vilamr.data.checking import check_examples
@@ -152,7 +154,7 @@ def test_realworldqa_keeps_open_questions_open(tmp_path):
     dataset = load_benchmark("realworldqa", write_shard(tmp_path, "test", rows))
     assert list(dataset["choices"]) == [["Left", "Right"], ["Near", "Far, far away", "None"], ["Yes", "No"], [], []]
     assert dataset[0]["question"] == "Which way?"
-    assert dataset[3]["question"] == "How many cars?\nThe answer is a single word or number."
+    assert dataset[3]["question"] == "How many cars?"
     assert score(dataset, {"3": "4", "4": "yes."}).accuracy == 80
 
 
@@ -374,6 +376,23 @@ def test_air_bench_keeps_the_annotation_from_the_model(air_bench, tmp_path, capl
     write_shard(tmp_path / "hub/Chat", "mixed", [row | {"audio": {"bytes": b"a clip", "path": "clip.wav"}}])
     [record] = load_benchmark("air_bench", tmp_path / "hub")
     assert (record["audios"][0]["bytes"], record["tags"]["category"]) == (b"a clip", "Mixed")
+
+
+def test_air_bench_is_answered_and_judged(air_bench, tmp_path):
+    def mark(request):
+        assert "Okay Mom?" in last_text(request)
+        return completion("6 8" if '"answer_1": "To his mother."' in last_text(request) else "8 4")
+
+    with MockEndpoint() as model, MockEndpoint() as judge:
+        model.respond, judge.respond = lambda request: completion("To his mother.", tokens=3), mark
+        endpoint = Endpoint(model.url, "mock", verify_media=False)
+        options = {"source": air_bench, "judge": Judge(Endpoint(judge.url, "judge")), "output_dir": tmp_path / "run"}
+        run = api.evaluate(endpoint, None, "air_bench", "cod", **options)
+    assert all(parts(request, "input_audio") and "Okay Mom?" not in str(request) for request in model.requests)
+    [speech] = run.judgement.groups
+    assert (speech.name, speech.total, speech.failed) == ("Speech", 2, 0)
+    assert (speech.ratio, speech.ratio_by_order) == (62.5, (50, 75))
+    assert speech.description_tokens_per_second == pytest.approx(3 / 0.1)
 
 
 def test_puzzlevqa_does_not_give_its_captions_away(shared_data):

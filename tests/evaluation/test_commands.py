@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tests import tiny
-from tests.generation.mock_endpoint import MockEndpoint, completion, images
+from tests.generation.mock_endpoint import MockEndpoint, completion, images, last_text
 from tests.training.runs import make_trainer
 from transformers_vilamr.cli import app
 
@@ -45,6 +45,30 @@ def test_eval_score_and_compare(data, tmp_path):
     assert (difference["baseline"], difference["run"], difference["better"]) == ("blind", "seeing", 12)
     with pytest.raises(FileExistsError):
         run("compare", blind, seeing, "--report", tmp_path / "both.html")
+
+
+def test_users_can_ask_for_short_answers(tmp_path):
+    tiny.image().save(tmp_path / "0.png")
+    (tmp_path / "open.csv").write_text("image,question,answer\n0.png,How many?,3\n")
+    with MockEndpoint() as server:
+        server.respond = lambda request: completion(
+            "The answer is 3." if last_text(request) == "How many?\nJust the number." else "I see 3 of them.",
+            prompt_tokens=10 + 50 * len(images(request)),
+        )
+        arguments = [
+            "--endpoint",
+            server.url,
+            "--model",
+            "mock",
+            "--output",
+            tmp_path / "run",
+            "--json",
+            "--keep-going",
+        ]
+        printed = run("eval", tmp_path / "open.csv", *arguments, "--open-instruction", "Just the number.").stdout
+        unasked = run("eval", tmp_path / "open.csv", *arguments[:4], "--output", tmp_path / "wordy")
+    assert json.loads(printed)["accuracy"] == 100
+    assert "1 wrong answers hold the right one" in unasked.stderr
 
 
 def test_the_data_is_checked_before_the_model_loads(data, tmp_path):

@@ -12,6 +12,7 @@ from transformers_vilamr.evaluation.metrics import load_metric, read_number
     [
         ("exact", "**Yes.**", "yes", 1),
         ("exact", "cafe\u0301", "Café", 1),
+        ("exact", '"Yes."', "yes", 1),
         ("exact", "not red", "red", 0),
         ("exact", "7", "007", 0),
         ("numeric", "About $1,250.00.", "1250", 1),
@@ -49,6 +50,7 @@ def test_metrics(metric, answer, reference, expected):
         (".5", 0.5),
         ("50%", 50),
         *((text, None) for text in ("1,5", "0,125", "1 1/2", "3-4", "10^3", "2√3", r"2\pi", "3 million", "1/0", "B12")),
+        *((text, None) for text in ("not 5", "more than 5", "at least 5", "<5", "5 or more", "2 and a half", "v1.5")),
     ],
 )
 def test_a_number_is_read_only_if_it_is_plain(text, value):
@@ -59,7 +61,13 @@ def test_a_function_from_a_file_or_a_module(tmp_path):
     (tmp_path / "mine.py").write_text("def starts(answer, reference):\n    return answer.startswith(reference)\n")
     assert load_metric(f"{tmp_path / 'mine.py'}:starts")("cats", "cat")
     assert load_metric("operator:contains")("a cat", "cat")
-    for spec, cause in [("bleu", "not a metric"), ("numeric:0,1", "not a tolerance"), ("json:nope", "no function")]:
+    for spec, cause in [
+        ("bleu", "not a metric"),
+        ("numeric:0,1", "not a tolerance"),
+        ("json:nope", "no function"),
+        ("json.nope:load", "cannot be imported"),
+        ("checks/mine:starts", "write FILE.py:starts"),
+    ]:
         with pytest.raises(ValueError, match=cause):
             load_metric(spec)
 

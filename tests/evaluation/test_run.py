@@ -14,8 +14,8 @@ from tests.generation.mock_endpoint import MockEndpoint, completion, failure, im
 from tests.training.test_distributed import launch
 from transformers_vilamr.building.loading import load_pretrained
 from transformers_vilamr.data.journal import Journal, read_journal
+from transformers_vilamr.data.writing import lock
 from transformers_vilamr.evaluation.api import evaluate, score
-from transformers_vilamr.evaluation.folder import lock
 from transformers_vilamr.evaluation.judge import Judge
 from transformers_vilamr.evaluation.processes import Processes
 from transformers_vilamr.generation.fingerprints import model_settings
@@ -152,6 +152,8 @@ def test_strategies_are_compared_and_can_be_added(server, rows, tmp_path):
     assert [(run.name, run.scores.accuracy) for run in comparison.runs] == [("direct", 0), ("cot", 100)]
     saved = json.loads((tmp_path / "run/comparison.json").read_text())
     assert saved["differences"][0]["figures"]["accuracy"]["value"] == 100
+    with pytest.raises(ValueError, match="a folder for each strategy"):
+        score(rows, tmp_path / "run")
     server.requests.clear()
     evaluate(server.endpoint, None, rows, ["direct", "cod"], output_dir=tmp_path / "run")
     assert len(server.requests) == 3 + 10
@@ -179,6 +181,33 @@ def test_a_refused_row_is_counted_and_retried_and_no_key_is_saved(server, rows, 
     server.respond, server.requests = lambda request: completion("red"), []
     assert evaluate(endpoint, None, rows, "direct", output_dir=tmp_path / "run").scores.accuracy == 100
     assert len(server.requests) == 1
+
+
+def test_rows_that_are_too_long_stop_the_run_or_count_as_wrong(assembled, rows, tmp_path):
+    fitting = evaluate(*assembled, rows[1:-1], "cod", **LIMITS)
+    for row in (rows[0], rows[-1]):
+        row["question"] = "What is" + " red" * 1024
+    options = {"output_dir": tmp_path / "run", **LIMITS}
+    with pytest.raises(ValueError, match=r"cannot take 2 of the rows\. Set --keep-going.* id 'q0': its prompt takes"):
+        evaluate(*assembled, rows, "cod", **options)
+    for _ in range(2):
+        run = evaluate(*assembled, rows, "cod", keep_going=True, **options)
+        assert (run.scores.total, run.scores.failed, outcome(run)[1:-1]) == (10, 2, outcome(fitting))
+        assert run.rows[-1].score == 0 and "id 'q9': its prompt takes" in run.rows[-1].prediction.error
+    with pytest.raises(ValueError, match="its prompt takes"):
+        evaluate(*assembled, rows[:1], "cod", keep_going=True, **LIMITS)
+
+
+@pytest.mark.parametrize(
+    ("source", "closing"),
+    [("realworldqa", "one word or number."), ("mmmu", "short phrase."), ("air_bench", "What is?")],
+)
+def test_a_benchmark_closes_its_open_questions_alike_under_direct_and_cod(server, rows, source, closing):
+    data = [rows[0] | {"source": source, "tags": {"annotation": "A dog barks."}}]
+    evaluate(server.endpoint, None, data, ["direct", "cod", "cot"])
+    direct, _, described, reasoned = map(last_text, server.requests)
+    assert direct == described and direct.endswith(closing)
+    assert reasoned == f"What is?\n{vilamr.Prompts().reason_open}"
 
 
 def test_a_start_that_failed_does_not_bind_the_folder(server, rows, tmp_path):

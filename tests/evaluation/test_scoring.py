@@ -98,6 +98,7 @@ def test_a_circular_question_needs_every_rotation():
     scores = score(data, replies("AAAAB")).scores
     assert (scores.accuracy, scores.figures["circular"].value, scores.headline) == (80, 50, "circular")
     assert {name: one.value for name, one in scores.breakdowns["category"].items()} == {"P": 100, "Q": 0}
+    assert len({row.cluster for row in score(data, replies("AAAAB")).rows}) == 2
     assert score(data, replies("AAAA"), missing="skip").scores.total == 2
 
 

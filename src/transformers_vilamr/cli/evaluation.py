@@ -51,8 +51,14 @@ def evaluate(
     ] = None,
     source: Source = None,
     metric: MetricName = None,
+    open_instruction: Annotated[
+        str | None, typer.Option(help='Closes open questions under direct and cod, as in "Answer with one word."')
+    ] = None,
     without_media: Annotated[bool, typer.Option("--no-images", help="Leave out images and audio.")] = False,
     limit: Annotated[int | None, typer.Option(min=1, help="Take a fixed random sample of questions.")] = None,
+    keep_going: Annotated[
+        bool, typer.Option("--keep-going", help="Count rows that are too long for the model as wrong.")
+    ] = False,
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="For each reply. Defaults to 512.")] = None,
     max_description_tokens: Annotated[int | None, typer.Option(min=1, help="Defaults to 256.")] = None,
     confidence_threshold: Annotated[
@@ -86,10 +92,11 @@ def evaluate(
         if is_another_server and read_api_key(remote):
             raise ValueError("One key would go to two servers. Set --api-key-variable or --judge-api-key-variable.")
     evaluation = Evaluation(
-        Task(data, metric, judge, limit, source=source, **data_options),
+        Task(data, metric, judge, limit, open_instruction, source=source, **data_options),
         output,
         [name.value for name in strategy or ()],  # type: ignore[misc]
         without_media=without_media,
+        keep_going=keep_going,
         batch_size=batch_size,
         max_new_tokens=max_new_tokens,
         max_description_tokens=max_description_tokens,

@@ -12,9 +12,15 @@ def load_function(spec: str) -> Callable[..., Any]:
     place, _, name = spec.rpartition(":")
     if not place:
         raise ValueError(f"'{spec}' does not name a function. Write FILE.py:FUNCTION or MODULE:FUNCTION.")
-    if place.endswith(".py") and not Path(place).is_file():
+    if not place.endswith(".py"):
+        try:
+            names = vars(pkgutil.resolve_name(place))
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"'{place}' cannot be imported ({error}). For a file, write FILE.py:{name}.") from error
+    elif (path := Path(place).expanduser()).is_file():
+        names = runpy.run_path(str(path))
+    else:
         raise FileNotFoundError(f"'{place}' does not exist.")
-    names = runpy.run_path(place) if place.endswith(".py") else vars(pkgutil.resolve_name(place))
     if not callable(names.get(name)):
         raise ValueError(f"'{place}' has no function `{name}`.")
     return names[name]

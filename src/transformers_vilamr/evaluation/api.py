@@ -9,10 +9,12 @@ from typing import Any, Literal
 
 from transformers import PreTrainedModel, ProcessorMixin
 
+from ..data.garbage import without_full_collections
 from ..data.prompts import Prompts, Strategy
+from ..data.writing import lock
 from ..generation.endpoint import Endpoint
 from ..generation.fingerprints import digest
-from .folder import RunFolder, lock
+from .folder import RunFolder
 from .judge import Judge
 from .metrics import Metric
 from .pairing import Predictions, pair_predictions
@@ -37,6 +39,7 @@ def evaluate(
     judge: Judge | None = None,
     without_media: bool = False,
     limit: int | None = None,
+    keep_going: bool = False,
     prompts: Prompts | None = None,
     batch_size: int | None = None,
     **generate_options: Any,
@@ -57,7 +60,9 @@ def evaluate(
         judge: Marks the replies in the place of a metric, as for AIR-Bench.
         without_media: Leave out images and audio, to see what the text alone gives away.
         limit: Take a fixed random sample of this many questions.
-        prompts: As for `generate`.
+        keep_going: Count a row that a local model cannot take, such as one longer than its context, as failed and
+            wrong. Otherwise it is an error.
+        prompts: As for `generate`. By default a benchmark's open questions close as its protocol asks.
         batch_size: As for `generate`. It may change when a run resumes.
         generate_options: The other arguments of `generate`. Here `seed` defaults to 0, so that sampling resumes too.
     """
@@ -65,13 +70,15 @@ def evaluate(
     if output_dir is None and Processes().count > 1:
         raise ValueError("Several processes need an `output_dir` that they all see.")
     task = Task(data, metric, judge, limit, source=source, media_root=media_root)
+    generate_options["batch_size"] = batch_size
     with contextlib.nullcontext(output_dir) if output_dir is not None else tempfile.TemporaryDirectory() as folder:
         evaluation = Evaluation(
-            task, Path(folder), strategies, without_media=without_media, batch_size=batch_size, **generate_options
+            task, Path(folder), strategies, without_media=without_media, keep_going=keep_going, **generate_options
         )
         return evaluation.run(model, processor, prompts)
 
 
+@without_full_collections()
 def score(
     data: Data,
     predictions: Predictions,

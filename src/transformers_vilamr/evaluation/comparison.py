@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .figures import Unit, estimate_figures, unit_score
-from .folder import RunFolder, replacing, strategy_folders
+from .folder import RunFolder, strategy_folders
 from .intervals import mean_difference
 from .report import write_report
 from .results import Comparison, Difference, ScoredRow, ScoredRun
@@ -39,8 +39,7 @@ def compare(
     others = [_aligned(run, baseline) for run in others]
     comparison = Comparison(runs=[baseline, *others], differences=[_difference(run, baseline) for run in others])
     if report is not None:
-        with replacing(Path(report)) as scratch:
-            write_report(scratch, comparison)
+        write_report(report, comparison)
     return comparison
 
 

@@ -1,22 +1,21 @@
 """The folder of a run: what was run, the replies so far, and the results."""
 
-import contextlib
 import dataclasses
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 import pydantic
 
 from ..data.journal import Journal, read_journal
 from ..data.prompts import STRATEGIES
+from ..data.writing import replacing
 from .results import Comparison, Prediction, ScoredRun
 
 FORMAT_VERSION = 1
 PREDICTIONS, REPORT = "predictions.jsonl", "report.html"
-_SETTINGS, _RESULTS, _LOCK = "run.json", "results.json", ".lock"
+_SETTINGS, _RESULTS = "run.json", "results.json"
 
 
 class RunFolder:
@@ -124,18 +123,6 @@ def check_is_empty(path: Path) -> None:
         raise FileExistsError(f"'{path}' holds something other than this run. Choose a new or empty output folder.")
 
 
-@contextlib.contextmanager
-def lock(path: Path) -> Iterator[None]:
-    """The system releases it if the process dies."""
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(path / _LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise OSError(f"Another run is writing to '{path}'. Wait for it, or choose another output folder.") from None
-    with held:
-        yield
-
-
 def summary_of(result: ScoredRun | Comparison) -> dict[str, Any]:
     """The content of `scores.json` or `comparison.json`: everything but the rows."""
     if isinstance(result, Comparison):
@@ -157,16 +144,3 @@ def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
     text = json.dumps(content, indent=indent, ensure_ascii=False, default=fields_of)
     with replacing(path) as scratch:
         scratch.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".partial-{path.name}")
-    scratch.unlink(missing_ok=True)
-    try:
-        yield scratch
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)

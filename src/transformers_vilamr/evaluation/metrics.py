@@ -15,12 +15,12 @@ Metric = Callable[[str, str], float | None]
 
 _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:e[+-]?\d+)?"
 # A digit after a letter or a caret belongs to a name or a unit, as in cm^2.
-_NUMBER = re.compile(rf"(?<![a-z\d^])(?<!\^{{)(-?{_DECIMAL})(?: ?/ ?({_DECIMAL}))?", re.ASCII)
+_NUMBER = re.compile(rf"(?<![a-z\d^])(?<!\^{{)(?<!\d\.)(-?{_DECIMAL})(?: ?/ ?({_DECIMAL}))?", re.ASCII)
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}")
 # With these, the digits are not the value.
 _NOT_PLAIN = re.compile(
     r"[\u221a\u03c0\u00bc-\u00be\u2150-\u215e]|sqrt|\bpi\b|\d ?(?:[\^\u00b2\u00b3]|pi\b)|\dk\b"
-    r"|\b(?:hundred|thousand|[mb]illion|trillion|minus|negative)\b"
+    r"|\b(?:hundred|thousand|[mb]illion|trillion|minus|negative|half|not|or|than|at least|at most)\b|[<>\u2264\u2265]"
 )
 _NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _UNSPACED_SCRIPT = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]")

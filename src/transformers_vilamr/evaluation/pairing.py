@@ -10,7 +10,7 @@ from typing import Any
 import pydantic
 
 from ..data.tables import read_rows
-from .folder import PREDICTIONS
+from .folder import PREDICTIONS, strategy_folders
 from .results import Prediction
 
 Predictions = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -27,6 +27,8 @@ def pair_predictions(
 ) -> list[Prediction | None]:
     """A prediction for each question, or None if there is none."""
     if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+        if runs := strategy_folders(Path(source)):
+            raise ValueError(f"'{source}' has a folder for each strategy. Give one of them, such as '{runs[0].path}'.")
         source = Path(source, PREDICTIONS)
     rows = read_rows(source) if isinstance(source, str | os.PathLike) else source
     entries = [_read_entry(position, row, reply_column) for position, row in enumerate(rows)]

@@ -7,8 +7,9 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..data.answers import comparable
 from .judge_scores import Judgement
-from .results import Comparison, Estimate, ScoredRun
+from .results import Comparison, Estimate, ScoredRow, ScoredRun
 
 # Longer tables are in `scores.json` and the report.
 _MOST_LINES = 32
@@ -87,10 +88,15 @@ def _notes(run: ScoredRun) -> Iterator[str]:
     if skipped := run.settings.get("skipped_rows"):
         yield f"{skipped} rows were left out for want of predictions."
     if error := next((row.prediction.error for row in run.rows if row.prediction.error), None):
-        retry = " Repeat the command to retry them." if run.settings.get("command") == "eval" else ""
+        retry = " Repeat the command to retry them." if "endpoint" in run.settings else ""
         yield f"{scores.failed} rows have no reply, and count as wrong.{retry} The first: {error:.300}"
     if scores.cut_off:
-        yield f"{scores.cut_off} replies were cut off. Raise --max-new-tokens."
+        yield f"{scores.cut_off} replies were cut off. Raise --max-new-tokens, with a new output folder."
+    if scores.metric == "exact" and (wordy := sum(map(_is_wordy, run.rows))):
+        yield (
+            f"{wordy} wrong answers hold the right one among other words. If they are meant to be right, ask for short "
+            "answers with `eval --open-instruction`, or choose another --metric."
+        )
     if run.judgement:
         if run.judgement.overall.failed:
             yield f"The judge gave no verdict on {run.judgement.overall.failed} rows. Repeat the command to retry them."
@@ -101,6 +107,12 @@ def _notes(run: ScoredRun) -> Iterator[str]:
             f"{scores.unscored} of {scores.total} rows have hidden answers, and so no score. {scores.unparsed} replies "
             "are unreadable. With --output, a run on all the rows writes the submission file."
         )
+
+
+def _is_wordy(row: ScoredRow) -> bool:
+    if row.choices or row.score or row.answer is None or row.gold is None:
+        return False
+    return f" {comparable(row.gold)} " in f" {comparable(row.answer).replace(', ', ' ')} "
 
 
 def _judgement(judgement: Judgement, title: str = "group") -> Table:

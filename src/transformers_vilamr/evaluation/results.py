@@ -19,7 +19,7 @@ class Prediction:
         strategy: The path that was taken, which under `auto` differs from row to row.
         seconds: The time since the process's previous reply. Rows run together, so only sums mean anything.
         media_key: A digest of the row's media, which copies of a file share.
-        error: Why there is no reply: the endpoint refused the row, or a file of predictions lacks it.
+        error: Why there is no reply: the model refused the row, or a file of predictions lacks it.
     """
 
     id: str

@@ -18,23 +18,15 @@ from ..data.journal import Journal
 from ..data.loading import load_examples
 from ..data.prompts import Prompts, Strategy
 from ..data.tables.arrow import iterate_rows
+from ..data.writing import lock
 from ..generation.api import generate
 from ..generation.endpoint import Endpoint
 from ..generation.fingerprints import digest, model_settings
 from ..generation.strategies import Reply, media_identity
 from .comparison import compare
-from .folder import (
-    REPORT,
-    RunFolder,
-    check_is_empty,
-    fields_of,
-    lock,
-    replacing,
-    strategy_folders,
-    summary_of,
-    write_json,
-)
+from .folder import REPORT, RunFolder, check_is_empty, fields_of, strategy_folders, summary_of, write_json
 from .processes import Processes
+from .refusals import find_refusals
 from .report import write_report
 from .results import Comparison, Prediction, ScoredRun
 from .task import Task
@@ -62,6 +54,7 @@ class Evaluation:
         strategies: Sequence[Strategy],
         *,
         without_media: bool = False,
+        keep_going: bool = False,
         batch_size: int | None = None,
         **options: Any,
     ) -> None:
@@ -71,6 +64,7 @@ class Evaluation:
         if unrecordable := [name for name, value in options.items() if not isinstance(value, _PLAIN)]:
             raise ValueError(f"`{unrecordable[0]}` is not a plain value, so a run cannot record it. Leave it out.")
         self.task, self.output_dir, self.without_media, self.batch_size = task, output_dir, without_media, batch_size
+        self.keep_going = keep_going
         self.strategies = [Prompts(strategy=strategy).strategy for strategy in strategies]
         named = {name: options.pop(name, None) for name in _GENERATE_DEFAULTS}
         named = _GENERATE_DEFAULTS | {name: value for name, value in named.items() if value is not None}
@@ -90,7 +84,10 @@ class Evaluation:
         prompts: Prompts | None = None,
         model_name: str | None = None,
     ) -> ScoredRun | Comparison:
-        prompts = prompts or Prompts.from_processor(processor)
+        if prompts is None:
+            prompts = Prompts.from_processor(processor)
+            if (closing := self.task.open_instruction) is not None:
+                prompts = dataclasses.replace(prompts, direct_open=closing, described_open=closing)
         options: dict[str, Any] = self.options | {"prompts": prompts, "batch_size": self.batch_size}
         generate(model, processor, [], **options)  # A mistaken option must not be recorded.
         wording = {name: text for name, text in dataclasses.asdict(prompts).items() if name != "strategy"}
@@ -196,11 +193,27 @@ class Evaluation:
             journal.append(fields_of(Prediction.from_reply(reply, **fields)))
             last_reply = now
 
-        def on_error(index: int, error: Exception) -> None:
+        def on_error(index: int, error: object) -> None:
             row_id, media_key = self.task.questions[positions[index]]["id"], self._media_keys[positions[index]]
             journal.append(fields_of(Prediction(id=row_id, text="", media_key=media_key, error=str(error))))
 
-        generate(model, processor, examples, on_reply=on_reply, on_error=on_error, **options)
+        try:
+            generate(model, processor, examples, on_reply=on_reply, on_error=on_error, **options)
+            return
+        except ValueError:
+            # `generate` checks every row before it answers one, and names only the first that it cannot take.
+            refusals = find_refusals(model, processor, examples, options)
+            if len(refusals) in (0, len(self.task.questions)):
+                raise
+        if not self.keep_going:
+            raise ValueError(
+                f"The model cannot take {len(refusals)} of the rows. Set --keep-going to count them as wrong and "
+                f"answer the others. The first: {next(iter(refusals.values()))}"
+            )
+        for index, reason in refusals.items():
+            on_error(index, reason)
+        if others := [position for index, position in enumerate(positions) if index not in refusals]:
+            self._answer(model, processor, others, finished, journal, options)
 
     def _finish(self, strategy: Strategy, folder: RunFolder, settings: dict[str, Any]) -> ScoredRun:
         found, ids = folder.predictions(), [question["id"] for question in self.task.questions]
@@ -211,14 +224,13 @@ class Evaluation:
         predictions = [found[row_id] for row_id in ids]
         folder.merge(predictions)
         if all(prediction.error for prediction in predictions):
-            raise ValueError(f"The endpoint answered no row. {predictions[0].error}")
+            raise ValueError(f"No row was answered. {predictions[0].error}")
         name = f"{strategy} without media" if self.without_media else strategy
         return dataclasses.replace(self.task.score(name, predictions, settings, folder), examples=None)
 
     def _save_comparison(self, comparison: Comparison) -> None:
         write_json(self.output_dir / "comparison.json", summary_of(comparison))
-        with replacing(self.output_dir / REPORT) as scratch:
-            write_report(scratch, comparison)
+        write_report(self.output_dir / REPORT, comparison)
 
 
 def _describe_model(model: PreTrainedModel | Endpoint, name: str | None) -> dict[str, Any]:

@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 import datasets
 
 from .. import media
-from ..data.benchmarks import BENCHMARKS, load_questions
+from ..data.benchmarks import BENCHMARKS, Benchmark, load_questions
 from ..data.benchmarks.mmbench import write_submission
 from ..data.tables.arrow import iterate_rows
-from .folder import REPORT, RunFolder, replacing, write_json
+from ..data.writing import replacing
+from .folder import REPORT, RunFolder, write_json
 from .judge import Judge, check_judgeable, judge_replies
 from .judge_scores import Judgement
 from .metrics import Metric, load_metric
@@ -33,6 +34,8 @@ class Task:
     Attributes:
         dataset: The records.
         questions: The same without their media, so that they fit in memory.
+        open_instruction: What closes an open question that is answered without reasoning, under every strategy alike.
+            Defaults to the benchmark's. None leaves it to the model's prompts.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Task:
         metric: str | Metric | None = None,
         judge: Judge | None = None,
         limit: int | None = None,
+        open_instruction: str | None = None,
         **load_options: Any,
     ) -> None:
         self.name = os.fspath(data) if isinstance(data, str | os.PathLike) else "data"
@@ -48,7 +52,11 @@ class Task:
         self.questions = [_without_media(record) for record in iterate_rows(self.dataset)]
         self.is_whole = True
         self.judge = judge
-        self._choose_metric(metric)
+        open_rows = [question for question in self.questions if not question["choices"]]
+        benchmarks = {BENCHMARKS.get(source) for source in {question["source"] for question in open_rows}}
+        self._choose_metric(metric, open_rows, benchmarks)
+        usual = {benchmark.open_instruction if benchmark else None for benchmark in benchmarks}
+        self.open_instruction = usual.pop() if open_instruction is None and len(usual) == 1 else open_instruction
         if limit is not None:
             if limit < 1:
                 raise ValueError("`limit` must be at least 1.")
@@ -67,10 +75,11 @@ class Task:
         self, name: str, predictions: Sequence[Prediction], settings: dict[str, Any], folder: RunFolder | None
     ) -> ScoredRun:
         """`predictions` are in the order of the questions. The results and the report go to `folder`."""
-        rows = [
-            score_row(question, prediction, self._metric, prediction.media_key or question["cluster"])
-            for question, prediction in zip(self.questions, predictions, strict=True)
-        ]
+        rows: list[ScoredRow] = []
+        clusters: dict[object, str] = {}  # A question's rotations share one, even if each has a copy of the image.
+        for question, prediction in zip(self.questions, predictions, strict=True):
+            cluster = clusters.setdefault(question_key(question), prediction.media_key or question["cluster"])
+            rows.append(score_row(question, prediction, self._metric, cluster))
         judgement = None
         if self.judge and folder:
             texts, tokens = [one.text for one in predictions], [one.description_tokens or 0 for one in predictions]
@@ -83,15 +92,14 @@ class Task:
         if folder:
             folder.save_results(run)
             self._write_submission(rows, folder.path)
-            with replacing(folder.path / REPORT) as scratch:
-                write_report(scratch, run)
+            write_report(folder.path / REPORT, run)
         return run
 
-    def _choose_metric(self, metric: str | Metric | None) -> None:
-        open_rows = [question for question in self.questions if not question["choices"]]
+    def _choose_metric(
+        self, metric: str | Metric | None, open_rows: list[dict[str, Any]], benchmarks: set[Benchmark | None]
+    ) -> None:
         if metric is None:
-            sources = {question["source"] for question in open_rows}
-            defaults = {BENCHMARKS[source].metric if source in BENCHMARKS else "exact" for source in sources}
+            defaults = {benchmark.metric if benchmark else "exact" for benchmark in benchmarks}
             if len(defaults) > 1 and not self.judge:
                 raise ValueError("The data mixes benchmarks that have different metrics. Split it, or give `metric`.")
             metric = JUDGE if self.judge else next(iter(defaults), "exact")

@@ -22,10 +22,12 @@ class Benchmark(Release):
     Args:
         size: How many records the whole of it has.
         metric: How its rows without choices are scored.
+        open_instruction: What closes those rows, unless the strategy reasons.
     """
 
     size: int
     metric: Literal["exact", "mmmu", "judge"] = "exact"
+    open_instruction: str | None = None
 
 
 _MMMU_PRO = Benchmark(
@@ -57,6 +59,7 @@ _ALL = (
         title="MMMU validation",
         size=900,
         metric="mmmu",
+        open_instruction="Answer with only a number, a word or a short phrase.",
         licence="Apache-2.0",
         read=mmmu.read_mmmu_validation,
         home="huggingface.co/datasets/MMMU/MMMU",
@@ -83,6 +86,7 @@ _ALL = (
         name="realworldqa",
         title="RealWorldQA",
         size=765,
+        open_instruction="Answer with only one word or number.",
         licence="CC BY-ND 4.0 (not confirmed)",
         read=readers.read_realworldqa,
         home="huggingface.co/datasets/xai-org/RealworldQA",
@@ -157,6 +161,8 @@ _ALL = (
         title="AIR-Bench Chat",
         size=2200,
         metric="judge",
+        # The judge rewards completeness, so no strategy may be told to be briefer than another.
+        open_instruction="",
         licence="Apache-2.0; its source corpora keep their own terms",
         read=readers.read_air_bench,
         home="huggingface.co/datasets/qyang1021/AIR-Bench-Dataset",

@@ -48,7 +48,7 @@ def read_realworldqa(row: Row) -> Fields:
         question, choices = split_options(text, r"\s{}[.:] ")
     return {
         "images": [row.medium(row["image"])],
-        "question": question if choices else f"{question}\nThe answer is a single word or number.",
+        "question": question,
         "choices": choices,
         "answer": str(row["answer"]),
         "tags": {"question_type": "multiple-choice" if choices else "open"},

@@ -13,6 +13,7 @@ from typing import Any
 
 import jinja2
 
+from ...data.writing import replacing
 from ..results import Comparison, ScoredRun
 from .charts import breakdown_charts, confusion_matrix, difference_charts
 from .thumbnails import make_thumbnails
@@ -46,9 +47,9 @@ def write_report(
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    # A reply may hold half a surrogate pair, which UTF-8 cannot.
-    Path(path).write_bytes(page.encode(errors="backslashreplace"))
+    with replacing(Path(path)) as scratch:
+        # A reply may hold half a surrogate pair, which UTF-8 cannot.
+        scratch.write_bytes(page.encode(errors="backslashreplace"))
 
 
 @functools.cache
