@@ -10,11 +10,17 @@ from .cpu_attention import unfused_attention
 
 # Growing copies the cache, so it happens once in this many tokens.
 _GROWTH = 128
+# A CPU compiles a kernel for each length, and CUDA would copy, in every layer, a mask whose rows are not aligned.
+_KEY_MULTIPLE = 32
 # With fewer queries, reading the keys takes the time. With more scores, they leave the processor's cache.
 _FEWEST_UNFUSED_QUERIES, _MOST_UNFUSED_SCORES = 12, 4_000_000
 
 # One row's keys and values: for each layer, (2, heads, tokens, head size).
 Snapshot = list[torch.Tensor]
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
 
 
 class KeyValueCache:
@@ -28,7 +34,7 @@ class KeyValueCache:
         if old is not None and slots <= old_slots and tokens <= old_tokens:
             return old
         slots = old_slots if slots <= old_slots else slots + slots // 4
-        tokens = max(old_tokens, -(-tokens // _GROWTH) * _GROWTH)
+        tokens = max(old_tokens, _rounded_up(tokens, _GROWTH))
         # Zeros, since a masked-out NaN would still poison the softmax.
         new = like.new_zeros(2, slots, like.shape[-3], tokens, like.shape[-1])
         if old is not None:
@@ -62,7 +68,7 @@ class _Block:
     def __init__(self, first_slot: int, spans: Sequence[Span], device: torch.device) -> None:
         self.slots = slice(first_slot, first_slot + len(spans))
         self.num_tokens = sum(span.count for span in spans)
-        self.key_length = max(span.start + span.count for span in spans)
+        self.key_length = _rounded_up(max(span.start + span.count for span in spans), _KEY_MULTIPLE)
         starts, counts = torch.tensor([(span.start, span.count) for span in spans]).T.unsqueeze(-1)
         columns = torch.arange(max(span.count for span in spans))
         is_real = columns < counts
@@ -96,10 +102,9 @@ class _Block:
 
     def _causal_mask(self, query: torch.Tensor, groups: int) -> torch.Tensor:
         if self._mask is None:
-            # CUDA's kernel would copy, in every layer, a mask whose rows are not aligned.
-            key_positions = torch.arange(-(-self.key_length // 16) * 16, device=query.device)
+            key_positions = torch.arange(self.key_length, device=query.device)
             is_hidden = key_positions > self.query_positions.repeat_interleave(groups, dim=1)[:, None, :, None]
-            self._mask = query.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)[..., : self.key_length]
+            self._mask = query.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
         return self._mask
 
 

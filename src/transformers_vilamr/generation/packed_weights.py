@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from ..hardware import free_memory, has_fast_bfloat16
 
@@ -14,7 +15,8 @@ _CALLS_BEFORE_PACKING = 8
 _TOKENS_PER_SMALL_CALL = 128
 # The packed weights are a second copy.
 _SHARE_OF_MEMORY = 0.25
-_TYPICAL_TOKENS = 16
+# oneDNN compiles a kernel for each number of tokens, and keeps it. Padding leaves few such numbers.
+_TOKEN_MULTIPLE = 16
 
 
 class _PackedForward:
@@ -31,7 +33,13 @@ class _PackedForward:
         if self._calls <= _CALLS_BEFORE_PACKING or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
             return nn.Linear.forward(self._layer, input)
         if self._weight is None:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._layer.weight, _TYPICAL_TOKENS)
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._layer.weight, _TOKEN_MULTIPLE)
+        if tokens > _TOKEN_MULTIPLE and (padding := -tokens % _TOKEN_MULTIPLE):
+            output = self._packed(F.pad(input.reshape(tokens, -1), (0, 0, 0, padding)))
+            return output[:tokens].view(*input.shape[:-1], -1)
+        return self._packed(input)
+
+    def _packed(self, input: torch.Tensor) -> torch.Tensor:
         return torch.ops.mkldnn._linear_pointwise.default(input, self._weight, self._layer.bias, "none", [], "")
 
     def __reduce__(self) -> tuple[object, ...]:
