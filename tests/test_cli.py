@@ -12,7 +12,7 @@ import transformers_vilamr as vilamr
 from tests import tiny
 from tests.training.runs import pooled_rows
 from transformers_vilamr.cli import app
-from transformers_vilamr.training.recipe import parse_recipe
+from transformers_vilamr.training.recipe_settings import read_recipe, to_arguments
 
 RECIPES = sorted((Path(__file__).parents[1] / "examples/recipes").glob("*.yaml"))
 
@@ -131,15 +131,15 @@ def test_train_resumes_never_overwrites_and_merges(checkpoint, data, tmp_path):
 
 def test_recipe_values_and_misspelt_keys(tmp_path):
     (recipe := tmp_path / "recipe.yaml").write_text("learning_rate: 5e-5\nreasoning_ratios: [0.3, 0.5]\nlora_r: 4")
-    _, model_args, args = parse_recipe(recipe, ["--lora_r", "8"])
+    _, model_args, args = to_arguments(read_recipe(recipe, ["--lora_r", "8"]))
     assert (args.learning_rate, args.reasoning_ratios, model_args.lora_r) == (5e-5, [0.3, 0.5], 8)
-    [options, *_] = parse_recipe(recipe, ["--image_processor_options", '{"max_tiles": 4}'])
+    [options, *_] = to_arguments(read_recipe(recipe, ["--image_processor_options", '{"max_tiles": 4}']))
     assert options.image_processor_options == {"max_tiles": 4}
     with pytest.raises(ValueError, match=r"`round_sise` is not a setting\. Did you mean `round_size`"):
-        parse_recipe(recipe, ["--round_sise", "8"])
+        to_arguments(read_recipe(recipe, ["--round_sise", "8"]))
     recipe.write_text("lerning_rate: 1")
     with pytest.raises(ValueError, match="Did you mean `learning_rate`"):
-        parse_recipe(recipe)
+        to_arguments(read_recipe(recipe, []))
 
 
 def test_a_mistake_is_one_line_without_a_traceback(tmp_path):

@@ -1,7 +1,12 @@
 """What the machine at hand does well."""
 
+import sys
+from pathlib import Path
+
 import psutil
 import torch
+
+_CONTAINER_LIMIT_FILE = Path("/sys/fs/cgroup/memory.max")
 
 
 def default_device() -> torch.device:
@@ -26,6 +31,14 @@ def default_dtype(device: torch.device) -> torch.dtype | str:
 def free_memory(device: torch.device) -> int:
     """Bytes that tensors on `device` can still take."""
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return min(psutil.virtual_memory().available, _container_limit() - psutil.Process().memory_info().rss)
     unused_by_allocator = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused_by_allocator
+
+
+def _container_limit() -> int:
+    """psutil sees the whole machine, but a container is killed at its own limit."""
+    try:
+        return int(_CONTAINER_LIMIT_FILE.read_text())
+    except (OSError, ValueError):  # No container, or "max".
+        return sys.maxsize

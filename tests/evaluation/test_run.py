@@ -188,7 +188,7 @@ def test_rows_that_are_too_long_stop_the_run_or_count_as_wrong(assembled, rows, 
     for row in (rows[0], rows[-1]):
         row["question"] = "What is" + " red" * 1024
     options = {"output_dir": tmp_path / "run", **LIMITS}
-    with pytest.raises(ValueError, match=r"cannot take 2 of the rows\. Set --keep-going.* id 'q0': its prompt takes"):
+    with pytest.raises(ValueError, match=r"^Row id 'q0': its prompt takes.* set --keep-going"):
         evaluate(*assembled, rows, "cod", **options)
     for _ in range(2):
         run = evaluate(*assembled, rows, "cod", keep_going=True, **options)

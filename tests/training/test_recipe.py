@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 from tests import tiny
 from transformers_vilamr.building import loading
 from transformers_vilamr.cli import app
-from transformers_vilamr.training.recipe import parse_recipe, run_recipe
-from transformers_vilamr.training.recipe_settings import read_recipe
+from transformers_vilamr.training.recipe import run_recipe
+from transformers_vilamr.training.recipe_settings import read_recipe, to_arguments
 
 CLEAN = """\
 # Réglages
@@ -156,7 +156,7 @@ def test_a_mutated_recipe_is_read_or_refused_in_one_line(read):
 
 def test_flags_override_the_file(tmp_path):
     (recipe := tmp_path / "recipe.yaml").write_text(CLEAN.replace("模型", str(tmp_path)), encoding="utf-8")
-    _, model_args, args = parse_recipe(recipe, ["--use_peft", "false", "--reasoning_ratios", "0.2", "0.9"])
+    _, model_args, args = to_arguments(read_recipe(recipe, ["--use_peft", "false", "--reasoning_ratios", "0.2", "0.9"]))
     assert (model_args.use_peft, args.reasoning_ratios, args.eval_strategy) == (False, [0.2, 0.9], "no")
 
 

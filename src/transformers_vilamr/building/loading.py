@@ -22,7 +22,7 @@ def load_pretrained(
     options = {option: value for option, value in options.items() if value is not None}
     if name is not None:
         model = load_model(name, trainable=trainable, **options)
-        processor = load_processor(name, options.get("revision"))
+        processor = load_processor(name, options.get("revision"), options.get("trust_remote_code", False))
     elif unusable := sorted(options.keys() - {"dtype"}):
         raise ValueError(
             f"`{unusable[0]}` needs a saved model. Run `vilamr graft --output DIR` and name DIR as the model."
@@ -60,12 +60,12 @@ def load_model(name: Name, *, trainable: bool = False, **options: Any) -> PreTra
         raise ValueError(f"The adapter '{name}' does not fit its base. {error!s:.600}") from error
 
 
-def load_processor(name: Name, revision: str | None = None) -> ProcessorMixin:
+def load_processor(name: Name, revision: str | None = None, trust_remote_code: bool = False) -> ProcessorMixin:
     """PEFT's own `save_pretrained` writes no processor, so an adapter may have only its base's."""
     name = os.fspath(name)
     if is_adapter(name, revision) and not has_file(name, PROCESSOR_NAME, revision=revision):
         name, revision = find_base(name, revision), None
-    return AutoProcessor.from_pretrained(name, revision=revision or "main", trust_remote_code=False)
+    return AutoProcessor.from_pretrained(name, revision=revision or "main", trust_remote_code=trust_remote_code)
 
 
 def is_adapter(name: Name, revision: str | None = None) -> bool:

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, ProcessorMixin, logging
 from ..data.checking import check_examples
 from ..data.journal import Journal
 from ..data.loading import load_examples
+from ..data.problems import row_name
 from ..data.prompts import Prompts, Strategy
 from ..data.tables.arrow import iterate_rows
 from ..data.writing import lock
@@ -26,7 +27,6 @@ from ..generation.strategies import Reply, media_identity
 from .comparison import compare
 from .folder import REPORT, RunFolder, check_is_empty, fields_of, strategy_folders, summary_of, write_json
 from .processes import Processes
-from .refusals import find_refusals
 from .report import write_report
 from .results import Comparison, Prediction, ScoredRun
 from .task import Task
@@ -193,27 +193,16 @@ class Evaluation:
             journal.append(fields_of(Prediction.from_reply(reply, **fields)))
             last_reply = now
 
-        def on_error(index: int, error: object) -> None:
+        def on_error(index: int, error: Exception) -> None:
             row_id, media_key = self.task.questions[positions[index]]["id"], self._media_keys[positions[index]]
-            journal.append(fields_of(Prediction(id=row_id, text="", media_key=media_key, error=str(error))))
+            reason = str(error)
+            if isinstance(error, ValueError):  # From the checks, which come before any reply.
+                reason = f"Row id '{row_id}'{reason.removeprefix(row_name(index, row_id))}"
+                if not self.keep_going:
+                    raise ValueError(f"{reason} Or set --keep-going, to count such rows as wrong.") from None
+            journal.append(fields_of(Prediction(id=row_id, text="", media_key=media_key, error=reason)))
 
-        try:
-            generate(model, processor, examples, on_reply=on_reply, on_error=on_error, **options)
-            return
-        except ValueError:
-            # `generate` checks every row before it answers one, and names only the first that it cannot take.
-            refusals = find_refusals(model, processor, examples, options)
-            if len(refusals) in (0, len(self.task.questions)):
-                raise
-        if not self.keep_going:
-            raise ValueError(
-                f"The model cannot take {len(refusals)} of the rows. Set --keep-going to count them as wrong and "
-                f"answer the others. The first: {next(iter(refusals.values()))}"
-            )
-        for index, reason in refusals.items():
-            on_error(index, reason)
-        if others := [position for index, position in enumerate(positions) if index not in refusals]:
-            self._answer(model, processor, others, finished, journal, options)
+        generate(model, processor, examples, on_reply=on_reply, on_error=on_error, **options)
 
     def _finish(self, strategy: Strategy, folder: RunFolder, settings: dict[str, Any]) -> ScoredRun:
         found, ids = folder.predictions(), [question["id"] for question in self.task.questions]

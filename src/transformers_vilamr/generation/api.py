@@ -12,7 +12,7 @@ from ..data.messages import description_request
 from ..data.prompts import Prompts, Strategy
 from ..data.record import Record, row_name, to_record
 from .backends import open_backend
-from .endpoint import Endpoint, EndpointError, EndpointRowError
+from .endpoint import Endpoint, EndpointError
 from .strategies import Planner, Reply, Stage, media_identity
 from .turns import Completion, Turn, TurnQueue
 
@@ -35,7 +35,7 @@ def generate(
     seed: int | None = None,
     on_text: Callable[[Stage, str], None] | None = None,
     on_reply: Callable[[int, Reply], None] | None = None,
-    on_error: Callable[[int, EndpointRowError], None] | None = None,
+    on_error: Callable[[int, Exception], None] | None = None,
     **generation_options: Any,
 ) -> list[Reply]:
     """
@@ -56,8 +56,8 @@ def generate(
         seed: For sampling. Defaults to a draw from PyTorch's generator, so `set_seed` works too.
         on_text: Called with `"description"` or `"reply"` and each new piece of text. For one example.
         on_reply: Called with an example's position and its reply as soon as that is complete, in any order.
-        on_error: Called with an example's position and the error if an endpoint refuses that example. The run then goes
-            on, and the result leaves the example out.
+        on_error: Called with an example's position and the error if that example alone cannot be answered: a
+            `ValueError` from the checks, or an `EndpointRowError`. The run goes on, and the result leaves it out.
         generation_options: Fields of `GenerationConfig`. Decoding is greedy unless one of them asks for sampling.
 
     Raises:

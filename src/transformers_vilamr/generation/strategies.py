@@ -66,7 +66,7 @@ class Planner:
     seed: int
     on_reply: Callable[[int, Reply], None]
     on_text: Callable[[Stage, str], None] | None = None
-    on_error: Callable[[int, EndpointRowError], None] | None = None
+    on_error: Callable[[int, Exception], None] | None = None
 
     def __post_init__(self) -> None:
         strategy = self.prompts.strategy
@@ -91,7 +91,10 @@ class Planner:
                 backend.check(messages, self.max_description_tokens if description == "" else 0)
                 groups.setdefault(media_identity(record, self._describes) or index, []).append(index)
             except ValueError as error:
-                raise ValueError(f"{row_name(index, record['id'])}: {error}") from None
+                refusal = ValueError(f"{row_name(index, record['id'])}: {error}")
+                if self.on_error is None:
+                    raise refusal from None
+                self.on_error(index, refusal)
         return list(groups.values())
 
     def turns(self, groups: list[list[int]]) -> Iterator[Turn]:

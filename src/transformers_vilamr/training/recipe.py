@@ -22,12 +22,6 @@ _LAYOUT = ("model_name_or_path", "use_peft", "lora_r", "lora_alpha", "lora_targe
 _USUAL_MODEL_OPTIONS = ("dtype", "attn_implementation", "device_map", "revision", "trust_remote_code", "cache_dir")
 
 
-def parse_recipe(
-    path: Path, overrides: Sequence[str] = ()
-) -> tuple[RecipeArguments, ModelArguments, ViLaMRTrainingConfig]:
-    return to_arguments(read_recipe(path, overrides))
-
-
 def run_recipe(path: Path, overrides: Sequence[str] = ()) -> ViLaMRTrainer:
     """Train and save. A run that was interrupted goes on from its last checkpoint."""
     settings = read_recipe(path, overrides)

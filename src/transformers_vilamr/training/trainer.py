@@ -71,7 +71,7 @@ class ViLaMRTrainer(ResumableTrainer):
         args = _as_our_config(args)
         if isinstance(model, str | Path):
             set_seed(args.seed)
-            processing_class = processing_class or load_processor(model)
+            processing_class = processing_class or load_processor(model, trust_remote_code=args.trust_remote_code)
             options = {"quantization_config": kwargs.pop("quantization_config", None), **(args.model_init_kwargs or {})}
             options.setdefault("trust_remote_code", args.trust_remote_code)
             model, args.model_init_kwargs = load_model(model, trainable=True, **options), None
