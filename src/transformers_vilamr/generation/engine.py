@@ -28,10 +28,13 @@ class _Limits(NamedTuple):
     new_media: int  # The same for encoding. A CPU is fastest while one image's activations stay in its cache.
     step_cost: int  # What a step costs before its first token, counted in tokens.
     least_probability: float  # Of any draft. On a CPU, a lone row's step of several tokens costs 1.4 steps of one.
+    drafting_rows: int  # With more, widening every row's attention costs more than the drafts save.
 
 
-_CPU_LIMITS = _Limits(max_rows=64, prompt_tokens=256, new_media=1, step_cost=40, least_probability=0.4)
-_ACCELERATOR_LIMITS = _Limits(max_rows=256, prompt_tokens=4096, new_media=64, step_cost=400, least_probability=0.05)
+_CPU_LIMITS = _Limits(max_rows=64, prompt_tokens=256, new_media=1, step_cost=40, least_probability=0.4, drafting_rows=8)
+_ACCELERATOR_LIMITS = _Limits(
+    max_rows=256, prompt_tokens=4096, new_media=64, step_cost=400, least_probability=0.05, drafting_rows=256
+)
 # The rest is for the cache's growth, the contexts that wait for their follow-ups, and the activations.
 _CACHE_SHARE_OF_MEMORY = 0.6
 
@@ -142,7 +145,7 @@ class Engine:
         return self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][:, index])
 
     def _draft(self, row: Row) -> list[int]:
-        if self.drafter is None:
+        if self.drafter is None or len(self.running) > self.limits.drafting_rows:
             return []
         # A drafted token costs one token's time. If it is right, it saves its row's share of a whole step.
         least_probability = len(self.running) / (len(self.running) + self.limits.step_cost)
