@@ -98,7 +98,7 @@ def test_images_go_upright_on_white_and_without_metadata(server, endpoint, tmp_p
         ("RGB", {"keep_rgb": True}, "JPEG"),
         ("RGB", {"xmp": b'private tiff:Orientation="6"'}, "PNG"),
         ("CMYK", {}, "PNG"),
-        ("L", {}, "PNG"),
+        ("L", {}, "JPEG"),
     ],
 )
 def test_a_jpeg_keeps_its_pixels_and_loses_everything_else(server, endpoint, mode, options, sent_as):
@@ -110,7 +110,7 @@ def test_a_jpeg_keeps_its_pixels_and_loses_everything_else(server, endpoint, mod
     ask(endpoint(), example={"images": [original]})
     [sent] = mock.images(server.requests[0])
     assert sent.format == sent_as and b"private" not in sent.fp.getvalue()
-    assert sent.tobytes() == media.load_image(original).tobytes()
+    assert sent.convert("RGB").tobytes() == media.load_image(original).tobytes()
 
 
 def test_a_comment_between_the_scans_of_a_jpeg_is_not_sent(server, endpoint):
@@ -127,6 +127,35 @@ def test_a_large_photo_goes_as_jpeg_at_full_size(server, endpoint):
     [sent] = mock.images(server.requests[0])
     assert (sent.format, sent.size, sent.info.get("comment")) == ("JPEG", (1200, 1000), None)
     assert photo.info == {"comment": b"private"}
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "orientation", "sent_as"),
+    [("PNG", 1, "PNG"), ("PNG", 6, "JPEG"), ("WEBP", 1, "JPEG"), *(("JPEG", turn, "JPEG") for turn in range(1, 9))],
+)
+def test_a_photo_goes_upright_and_is_never_encoded_as_png(server, endpoint, saved_as, orientation, sent_as):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Artist] = orientation, "private"
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 12, 3), dtype=np.uint8)).resize((400, 300))
+    photo.save(file := io.BytesIO(), saved_as, exif=exif)
+    ask(endpoint(), example={"images": [file.getvalue()]})
+    [sent] = mock.images(server.requests[0])
+    assert sent.format == sent_as and b"private" not in sent.fp.getvalue() and not sent.getexif()
+    error = np.abs(np.asarray(sent, float) - np.asarray(media.load_image(file.getvalue())))
+    assert error.mean() < 2 if orientation > 1 or saved_as == "WEBP" else not error.any()
+
+
+def test_transparent_and_sixteen_bit_pngs_go_as_a_viewer_shows_them(server, endpoint):
+    ramp = Image.fromarray(np.arange(0, 65536, 257, dtype=np.uint16)[None])
+    black = Image.new("RGB", (4, 4))
+    files = []
+    for image, options in [(ramp, {}), (black, {"transparency": (0, 0, 0)}), (Image.new("LA", (4, 4)), {})]:
+        image.save(file := io.BytesIO(), "PNG", **options)
+        files.append(file.getvalue())
+    ask(endpoint(), example={"images": files})
+    levels, *transparent = mock.images(server.requests[0])
+    assert len(levels.getcolors()) == 256
+    assert [image.getcolors() for image in transparent] == [[(16, (255, 255, 255))]] * 2
 
 
 def test_audio_goes_as_wav(server, endpoint):
@@ -151,6 +180,16 @@ def test_a_server_that_reads_media_costs_one_probe_of_each_kind(server, endpoint
     examples = [{"images": [tiny.image(seed)], "audios": [CLIP], "question": "Q"} for seed in range(5)]
     vilamr.generate(endpoint(verify_media=True), None, examples, "direct")
     assert len(server.requests) == 5 + 2
+
+
+@pytest.mark.parametrize(
+    "refusal", [failure(400, "An image is needed."), failure(500), completion(None, refusal="No.")]
+)
+def test_a_refused_probe_costs_no_reply(server, endpoint, refusal):
+    server.respond = lambda request: echo(request) if mock.images(request) else refusal
+    examples = [{"images": [tiny.image(seed)], "question": "Q"} for seed in range(3)]
+    assert len(vilamr.generate(endpoint(verify_media=True, max_retries=0), None, examples, "direct")) == 3
+    assert len(server.requests) == 3 + 1
 
 
 @pytest.mark.parametrize(("dropped", "read"), [("image", "input_audio"), ("audio", "image_url")])
@@ -420,6 +459,23 @@ def test_the_key_comes_from_the_named_variable_alone(server, endpoint, monkeypat
     monkeypatch.setenv("OPENAI_API_KEY", "meant-for-another-server")
     ask(endpoint())
     assert [headers["Authorization"].split()[1] for headers in server.headers] == [KEY, "other", "none", "none"]
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:PORT/v1", "http://127.0.0.1:8000/v1\n", "http://[::1/v1"])
+def test_a_malformed_url_is_refused(url):
+    with pytest.raises(ValueError, match="malformed"):
+        vilamr.Endpoint(url, "mock")
+
+
+def test_the_settings_of_an_openai_account_go_only_with_its_key(server, endpoint, monkeypatch):
+    for name in ("API_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer private\nGateway-Key: private")
+    ask(endpoint())
+    ask(endpoint(api_key_variable="OPENAI_API_KEY"))
+    other, own = server.headers
+    assert "private" not in str(other) and other["Authorization"] == f"Bearer {KEY}"
+    assert own["OpenAI-Organization"] == "private"
 
 
 def test_bad_settings_are_refused_without_quoting_a_key(server):

@@ -5,7 +5,8 @@ import os
 import re
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
-from urllib.parse import urlsplit
+
+import httpx2
 
 TokenCapField = Literal["max_completion_tokens", "max_tokens"]
 
@@ -71,10 +72,13 @@ class Endpoint:
 
     def __post_init__(self) -> None:
         # These errors quote neither the URL nor the variable, since a key may have been put there by mistake.
-        url = urlsplit(self.url or "")
-        if url.scheme not in ("http", "https") or not url.hostname:
+        try:
+            url = httpx2.URL(self.url or "")
+        except httpx2.InvalidURL:
+            raise ValueError("The endpoint's `url` is malformed. Check its host and its port.") from None
+        if url.scheme not in ("http", "https") or not url.host:
             raise ValueError("The endpoint's `url` must start with http:// or https:// and name a host.")
-        if "@" in url.netloc or url.query or url.fragment:
+        if url.userinfo or url.query or url.fragment:
             raise ValueError("The endpoint's `url` cannot hold a login or a query. Use `api_key_variable` for a key.")
         if url.path.rstrip("/").endswith("/chat/completions"):
             raise ValueError("The endpoint's `url` is the base of the API. Remove `/chat/completions` from it.")

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from transformers import logging
 
 from ..data.messages import media_parts
-from .endpoint import Endpoint, EndpointError, EndpointFatalError, EndpointRowError, read_api_key
+from .endpoint import Endpoint, EndpointError, EndpointFatalError, EndpointInternalError, EndpointRowError, read_api_key
 from .endpoint_requests import Request, plain_request, sampling_fields, to_request, without_media
 from .endpoint_responses import Response, is_out_of_credit, to_completion, to_response
 from .turns import Completion, Turn
@@ -20,6 +20,7 @@ from .turns import Completion, Turn
 logger = logging.get_logger(__name__)
 
 _CONNECT_SECONDS = 10
+_OWN_HEADERS = {"host", "connection", "user-agent", "accept", "accept-encoding", "content-type", "content-length"}
 
 
 class EndpointClient:
@@ -38,7 +39,8 @@ class EndpointClient:
             timeout=openai.Timeout(endpoint.timeout, connect=min(endpoint.timeout, _CONNECT_SECONDS)),
             max_retries=endpoint.max_retries,
             http_client=openai.DefaultHttpx2Client(
-                follow_redirects=False, event_hooks={"response": [_forbid_retry_without_credit]}
+                follow_redirects=False,
+                event_hooks={"request": [self._drop_other_accounts], "response": [_forbid_retry_without_credit]},
             ),
         )
 
@@ -57,6 +59,13 @@ class EndpointClient:
         except EndpointError:
             return False
         return True
+
+    def _drop_other_accounts(self, request: httpx2.Request) -> None:
+        """The `openai` client adds headers from `OPENAI_*` variables, keys included, whatever the server."""
+        if self._endpoint.api_key_variable != "OPENAI_API_KEY":
+            for name in request.headers.keys() - _OWN_HEADERS:
+                del request.headers[name]
+            request.headers["Authorization"] = f"Bearer {self._openai.api_key}"
 
     def _complete(self, turn: Turn) -> Completion:
         try:
@@ -92,15 +101,23 @@ class EndpointClient:
         with self._probe_lock:
             if kind not in self._reads_media:
                 count = response.prompt_tokens
-                bare_count = count and self._send(without_media(request, kind, self._endpoint)).prompt_tokens
+                bare_count = count and self._prompt_tokens(without_media(request, kind, self._endpoint))
                 if not bare_count:
-                    logger.warning_once(f"The endpoint counts no tokens, so it may be ignoring the {kind} unnoticed.")
+                    logger.warning_once(
+                        f"The endpoint gave no token count, so it may be ignoring the {kind} unnoticed."
+                    )
                 self._reads_media[kind] = not (count and bare_count) or count > bare_count
         if not self._reads_media[kind]:
             raise EndpointFatalError(
                 f"the endpoint ignores the {kind}: the prompt has as many tokens without it. Choose a model that takes "
                 f"{kind}, or pass `verify_media=False` if this server does not count such tokens."
             )
+
+    def _prompt_tokens(self, probe: Request) -> int | None:
+        try:
+            return self._send(probe).prompt_tokens
+        except (EndpointRowError, EndpointInternalError):  # A refused probe is no reason to discard paid replies.
+            return None
 
 
 class ResponseCache:

@@ -1,61 +1,33 @@
 """An image as the file that an endpoint is sent: what a viewer shows, and nothing else of the original."""
 
 import io
-import re
-
-import numpy as np
-from PIL import ExifTags, Image
+import threading
+from typing import Any
 
 from .. import media
-from ..media.files import open_file
+from ..media.metadata import without_metadata
 
-# A phone photo takes tens of megabytes as a PNG, which hosted APIs refuse.
+# Hosted APIs refuse much larger ones.
 _LARGEST_FILE_BYTES = 3_000_000
-_JPEG_START, _JPEG_END, _SCAN_START = b"\xff\xd8\xff", b"\xff\xd9", b"\xff\xda"
-_METADATA_OR_END = re.compile(rb"\xff[\xe0-\xef\xfe\xd9]")
-# Two headers of fixed length that say how the colors are stored.
-_COLOR_HEADERS = (b"\xff\xe0\x00\x10JFIF\x00", b"\xff\xee\x00\x0eAdobe")
+# Tables and diagrams have fewer, and PNG packs them fast. On a photo it takes ten times JPEG's time and bytes.
+_MOST_COLORS_OF_A_DRAWING = 2**14
+_PNG: dict[str, Any] = {"format": "PNG", "compress_level": 1}
+_JPEGS: list[dict[str, Any]] = [{"format": "JPEG", "quality": 95}, {"format": "JPEG", "quality": 80}]
+
+# Every call has a thread, and a decoded phone photo takes about 100 MB.
+_decoding = threading.Semaphore(8)
 
 
 def to_image_file(source: media.MediaSource) -> tuple[bytes, str]:
     """The content and its MIME type."""
-    if content := _bare_jpeg(source):
-        return content, "image/jpeg"
-    image, file = media.load_image(source), io.BytesIO()
-    image.info = {}  # Pillow would copy a comment or a colour profile.
-    image.save(file, format="PNG", compress_level=1)
-    if file.tell() <= _LARGEST_FILE_BYTES:
-        return file.getvalue(), "image/png"
-    file = io.BytesIO()
-    image.save(file, format="JPEG", quality=95)
-    return file.getvalue(), "image/jpeg"
-
-
-def _bare_jpeg(source: media.MediaSource) -> bytes | None:
-    """
-    An upright RGB JPEG without its metadata, or None for any other image.
-
-    It has the same pixels as a PNG would, in a fraction of the time and the bytes. Pillow cannot copy a JPEG's data.
-    """
-    if isinstance(source, Image.Image | np.ndarray):
-        return None
-    with open_file(source) as file:
-        content = file.read(_LARGEST_FILE_BYTES + 1)
-    if not content.startswith(_JPEG_START) or len(content) > _LARGEST_FILE_BYTES:
-        return None
-    media.inspect_image(source)  # Damage is an error here as well.
-    image = Image.open(io.BytesIO(content))
-    if image.mode != "RGB" or image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        return None
-
-    kept, start = [content[:2]], 2
-    while not content.startswith(_SCAN_START, start):
-        segment = content[start : start + 2 + int.from_bytes(content[start + 2 : start + 4])]
-        if not re.match(rb"\xff[\xc0-\xfe]", segment):
-            return None
-        if segment.startswith(_COLOR_HEADERS) or not _METADATA_OR_END.match(segment):
-            kept.append(segment)
-        start += len(segment)
-    # Metadata may also stand between the scans, and anything may follow the end.
-    end = _METADATA_OR_END.search(content, start)
-    return b"".join([*kept, content[start : end.end()]]) if end and end[0] == _JPEG_END else None
+    bare = without_metadata(source)
+    if bare and bare.is_plain and len(bare.content) <= _LARGEST_FILE_BYTES:
+        media.inspect_image(source)  # Damage is an error here as well.
+        return bare.content, bare.mime_type
+    with _decoding:
+        image = media.load_image(source)  # It has no metadata for Pillow to copy.
+        for options in [_PNG, *_JPEGS] if image.getcolors(_MOST_COLORS_OF_A_DRAWING) else _JPEGS:
+            image.save(file := io.BytesIO(), **options)
+            if file.tell() <= _LARGEST_FILE_BYTES:
+                break
+    return file.getvalue(), f"image/{options['format'].lower()}"
