@@ -96,6 +96,12 @@ def test_mistakes(command, server, data, arguments, message):
     assert not server.requests
 
 
+def test_a_set_to_check_against_is_not_replaced(command, data, out):
+    command(data, "--step", "group")
+    with pytest.raises(ValueError, match="its own input"):
+        command(data, "--step", "group", "--leak-check", out)
+
+
 def test_a_model_must_be_named(data, out):
     with pytest.raises(ValueError, match="needs a model for the step 'describe'"):
         vilamr_command("curate", data, "--output", out)

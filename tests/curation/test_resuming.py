@@ -96,7 +96,7 @@ def test_after_a_kill_only_the_calls_in_flight_are_resent(server, out, tmp_path)
     with subprocess.Popen([sys.executable, "-m", "transformers_vilamr.cli", *arguments]) as process:
         try:
             assert all_held.wait(6 * PATIENCE)
-            with pytest.raises(ValueError, match="Another run is at work"):
+            with pytest.raises(OSError, match="Another run is writing"):
                 vilamr.curate(vilamr.Endpoint(server.url, "mock"), None, data, out)
         finally:
             process.kill()
@@ -122,6 +122,12 @@ def test_a_rerun_pays_only_for_what_is_new(run, server):
     assert run(limit=4).calls == {"describe": 1, "rewrite": 2, "verify": 2, "group": 2}
     renamed = [row | {"id": f"new {row['id']}"} for row in reversed(rows(4))]
     assert run(renamed, max_new_tokens=99, temperature=1.0).kept == 3 and not server.calls()
+
+
+def test_the_rows_of_an_earlier_run_do_not_come_back_from_the_cache_of_datasets(run, out):
+    for examples in (rows(2), rows(4), rows(5)[1:]):
+        run(examples, steps="group")
+        assert list(kept(out)) == list(vilamr.load_examples(out)["id"]) == [row["id"] for row in examples]
 
 
 def test_a_changed_model_prompt_row_or_image_is_asked_anew(run, tmp_path):

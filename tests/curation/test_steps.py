@@ -1,14 +1,19 @@
+import io
+import itertools
 import shutil
 
 import numpy as np
 import pytest
+from PIL import ExifTags, Image
 
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.curation.scripted import STEPS, field, kept, listed, rows, scores, script, step_of
 from tests.generation import mock_endpoint as mock
 from tests.training.runs import make_trainer, record_batches
+from transformers_vilamr import media
 from transformers_vilamr.curation.replies import InvalidReply, read_rewrite, read_scores, read_task_type, visible_text
+from transformers_vilamr.curation.task_types import MEANINGS
 from transformers_vilamr.data.record import to_record
 
 
@@ -85,6 +90,30 @@ def test_the_card(run, out):
     assert (out / "scores.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_output_has_the_same_pixels_and_no_metadata(out):
+    kinds = {"JPEG": ("RGB", "L", "CMYK"), "PNG": ("RGB", "RGBA", "P", "I;16"), "WEBP": ("RGBA",), "TIFF": ("RGB",)}
+    files = []
+    for name, modes in kinds.items():
+        for mode, orientation in itertools.product(modes, (None, 1, 3, 6)):
+            exif = Image.Exif()
+            exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Artist] = orientation, "private"
+            tags = {"exif": exif, "xmp": b"private", "comment": "private"} if orientation else {}
+            tiny.image().convert(mode).save(file := io.BytesIO(), name, **tags)
+            files.append(file.getvalue() + b"private")
+    vilamr.curate(None, None, [{"images": [file], "question": "Q?"} for file in files], out, steps=[])
+    assert b"private" not in (out / "train.parquet").read_bytes()
+    for row, file in zip(vilamr.load_examples(out), files, strict=True):
+        assert media.load_image(row["images"][0]) == media.load_image(file)
+
+
+@pytest.mark.parametrize("name", ["/private/big", "../private/big", "~/private/big", "private/big"])
+def test_the_way_to_a_models_folder_is_not_published(run, out, tmp_path, monkeypatch, name):
+    (tmp_path / "private/big").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    assert run(rows(1), steps="group", endpoint={"model": name}).labelled == {"group": {"big": 1}}
+    assert not any(b"private" in path.read_bytes() for path in out.iterdir())
+
+
 def test_only_a_describer_or_a_verifier_that_is_told_to_sees_images(run, server, out):
     def seen():
         return {(step_of(request), request["model"]) for request in server.requests if mock.images(request)}
@@ -108,6 +137,13 @@ def test_a_rule_groups_without_a_model_or_leaves_rows_to_it(run, server, out):
     run(examples, steps="group", rule=lambda row: "reasoning" if row["id"] == "q0" else None)
     assert server.calls() == ["group Q1?"]
     assert [row["pool"] for row in kept(out).values()] == ["reasoning"] * 2 + ["understanding"] * 2
+
+
+def test_the_prompt_for_grouping_offers_no_letter_and_ends_with_the_types(run, server):
+    run(rows(1), steps="group")
+    [request] = server.requests
+    assert field(request, "Options") == "red / green"
+    assert all(name in mock.last_text(request) for name in MEANINGS)
 
 
 def test_images_alone_become_captions(run, out):

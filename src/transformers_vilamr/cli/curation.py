@@ -75,7 +75,7 @@ def curate(
     else:
         remote_describer = make_endpoint(endpoint, describer_model, extra_body, **server) if describer_model else None
 
-    api.check_output(output, *inputs.locations(data))
+    api.check_output(output, *inputs.locations([*data, *(leak_check or [])]))
     examples = inputs.load_inputs(data, where or [], size or [], **data_options)
     benchmarks = inputs.load_leak_checks(leak_check or [])
     pool_of = load_function(rule) if rule else None

@@ -93,7 +93,7 @@ def curate(
     if rule and "group" not in settings.steps:
         raise ValueError("A `rule` takes effect in the step 'group'. Add that step, or leave the rule out.")
     labellers = _labellers(settings, model, processor, describer)
-    folder = Path(output_dir)
+    folder = Path(output_dir).expanduser()
     check_output(folder, examples)
 
     whole = load_examples(examples)

@@ -89,7 +89,8 @@ class _Pass(TurnQueue):
         self._sharing[call.key] = []
         finish = functools.partial(self._finish, call, row)
         try:
-            self._backend.check(call.messages, 0)
+            if not isinstance(self._labeller.model, Endpoint):  # That would only read the checked media again.
+                self._backend.check(call.messages, 0)
         except ValueError as error:
             finish(error)
             return None

@@ -1,12 +1,15 @@
 """The data set's card, with its plot of the scores."""
 
+import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import xxhash
 from huggingface_hub import DatasetCardData
 
 from ..data.sources import find_source
+from ..data.writing import replacing
 from . import folder as files
 from .settings import STEPS, Settings
 from .summary import CurationSummary
@@ -26,7 +29,7 @@ def write_card(folder: Path, summary: CurationSummary, settings: Settings) -> No
         task_categories=["visual-question-answering"],
         annotations_creators=["machine-generated"] if models else None,
         tags=["vilamr", *["model-labelled"] * bool(models)],
-        configs=[{"config_name": "default", "data_files": [{"split": "train", "path": files.KEPT}]}],
+        configs=[_config(folder)],
     )
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
@@ -40,8 +43,16 @@ def write_card(folder: Path, summary: CurationSummary, settings: Settings) -> No
         '```python\ndataset = datasets.load_dataset("path/to/this/folder", split="train")\n```',
         "In a recipe for `vilamr train`, give the folder as `dataset_name`.",
     ]
-    with files.replacing(folder / files.CARD) as partial:
+    with replacing(folder / files.CARD) as partial:
         partial.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+
+
+def _config(folder: Path) -> dict[str, object]:
+    """`datasets` caches a folder by its name and this alone, so without the digest it would load earlier rows."""
+    with (folder / files.KEPT).open("rb") as file:
+        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    data_files = [{"split": "train", "path": files.KEPT}]
+    return {"config_name": "default", "data_files": data_files, "description": f"Content {digest}"}
 
 
 def _labels(summary: CurationSummary, models: list[str]) -> list[str]:
@@ -123,8 +134,8 @@ def _plot(path: Path, counts: list[int], threshold: float | None) -> None:
     axes.set(xlim=(0, 1), xlabel="Mean score", ylabel="Rows")
     axes.yaxis.set_major_locator(MaxNLocator(nbins=5, integer=True))
     axes.spines[["top", "right"]].set_visible(False)
-    with files.replacing(path) as partial:
-        figure.savefig(partial, format="png")
+    with replacing(path) as partial:
+        figure.savefig(partial)
 
 
 def _table(headings: list[str], rows: Iterable[Sequence[str | int]]) -> str:

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
+from ..data.writing import lock, replacing
 
 FORMAT_VERSION = 1
 MANIFEST, JOURNAL, CARD, PLOT = "curation.json", "calls.jsonl", "README.md", "scores.png"
 KEPT, DROPPED, FAILED, LEAKS = "train.parquet", "dropped.jsonl", "failed.jsonl", "leaks.jsonl"
-_LOCK = ".lock"
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -22,7 +21,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "runs": 0}
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        version, _ = manifest["format_version"], int(manifest["runs"])
+        version, manifest["runs"] = int(manifest["format_version"]), int(manifest["runs"])
     except (ValueError, KeyError, TypeError):
         raise ValueError(
             f'\'{folder / MANIFEST}\' is damaged. Put {{"format_version": {FORMAT_VERSION}, "runs": 0}} in it to go on.'
@@ -40,23 +39,6 @@ def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Two runs in one folder would each pay for the same calls."""
-    read_manifest(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / _LOCK).acquire(timeout=0)
-    except filelock.Timeout:
-        raise ValueError(f"Another run is at work in '{folder}'. Wait for it, or choose another folder.") from None
-    with lock:
+    with lock(folder):
         write_manifest(folder, read_manifest(folder))
         yield
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file that takes the place of `path` once it is whole."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

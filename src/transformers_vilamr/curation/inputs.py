@@ -28,7 +28,7 @@ def split_name(data: str) -> tuple[str, str | None]:
 
 
 def locations(data: Sequence[str]) -> list[str | None]:
-    return [copy if find_source(name) else name for name, copy in map(split_name, data)]
+    return [copy if find_source(name) or find_benchmark(name) else name for name, copy in map(split_name, data)]
 
 
 def load_inputs(data: Sequence[str], where: Sequence[str], sizes: Sequence[str], **options: Any) -> datasets.Dataset:

@@ -12,7 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..data.loading import FEATURES
+from ..data.writing import replacing
+from ..generation.endpoint_images import to_image_file
 from ..media.files import MediaSource, open_file
+from ..media.metadata import without_metadata
 from . import folder as files
 from .leaks import Leak
 from .rows import NOTE_COLUMNS, Row
@@ -38,7 +41,7 @@ def write_rows(
     """The earlier files stay until the new ones are whole. Media are embedded, so the folder needs nothing else."""
     with contextlib.ExitStack() as stack:
         partial = {
-            name: stack.enter_context(files.replacing(folder / name))
+            name: stack.enter_context(replacing(folder / name))
             for name in (files.KEPT, files.DROPPED, files.FAILED, files.LEAKS)
         }
         # Media are most of the bytes, and are compressed already.
@@ -62,13 +65,19 @@ def write_rows(
 
 
 def _cells(row: Row) -> dict[str, Any]:
-    media = {field: [_embedded(source) for source in row.record[field]] for field in ("images", "audios")}
+    contents = {"images": map(_image_file, row.record["images"]), "audios": map(_clip_file, row.record["audios"])}
+    media = {field: [{"bytes": content, "path": None} for content in contents[field]] for field in contents}
     return {**row.record, **media, "tags": json.dumps(row.record["tags"]), **row.note_cells()}
 
 
-def _embedded(source: MediaSource) -> dict[str, Any]:
+def _image_file(source: MediaSource) -> bytes:
+    """The folder is made to be published, and a photo's tags may say where its owner lives."""
+    return (without_metadata(source) or to_image_file(source))[0]
+
+
+def _clip_file(source: MediaSource) -> bytes:
     with open_file(source) as file:
-        return {"bytes": file.read(), "path": None}
+        return file.read()
 
 
 def _in_groups(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:

@@ -39,7 +39,8 @@ class Labeller:
         else:
             name, self.fingerprint = model.name_or_path, digest([model_settings(model, processor)])
         # The way to a folder on this disk is nothing to publish.
-        self.name = (Path(name).name if Path(name).is_absolute() else name) or type(model).__name__
+        is_path = Path(name).is_absolute() or name.startswith((".", "~")) or Path(name).is_dir()
+        self.name = (Path(name).name if is_path else name) or type(model).__name__
         if getattr(model, "peft_config", None):
             self.name += " with an adapter"
 

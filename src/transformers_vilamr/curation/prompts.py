@@ -24,7 +24,7 @@ Reply with exactly these three lines, each with a number from 0 to 1:
 Faithfulness: NUMBER
 Relevance: NUMBER
 Completeness: NUMBER"""
-_GROUP_FORMAT = "Reply with the name of one task type from the list, and nothing else."
+_GROUP_FORMAT = "Do not answer this question. Reply with the name of one task type from the list, and nothing else."
 # A server tokenises the chat itself, and would take `<image>` or `<|im_end|>` for the model's own token.
 _CONTROL_TOKEN_START = re.compile(r"<(?=[|\uff5c]|/?(?:image|img|audio|video|s|bos|eos|[a-z]+_\w+)>)", re.IGNORECASE)
 
@@ -81,9 +81,16 @@ def verify_messages(record: Record, prompts: CurationPrompts, with_media: bool) 
 
 
 def group_messages(record: Record, prompts: CurationPrompts) -> list[Message]:
+    """A small model answers the question or invents a type, unless the options lack letters and the names come last."""
+
+    def fields(case: Case) -> Fields:
+        return _problem(case) | {"Options": " / ".join(case["choices"])}
+
     task_types = "\n".join(f"- {name} ({meaning})" for name, meaning in MEANINGS.items())
-    shown = [(_problem(case), case["task_type"]) for case in worked_examples.FOR_GROUP]
-    return _chat(f"{prompts.group}\n\nTask types:\n{task_types}", shown, _problem(record), _GROUP_FORMAT)
+    shown = [(fields(case), case["task_type"]) for case in worked_examples.FOR_GROUP]
+    messages = _chat(f"{prompts.group}\n\nTask types:\n{task_types}", shown, fields(record), _GROUP_FORMAT)
+    messages[-1] = _message("user", _quoted(fields(record)), f"Task types: {', '.join(MEANINGS)}.\n{_GROUP_FORMAT}")
+    return messages
 
 
 def with_reminder(messages: list[Message], problem: str) -> list[Message]:

@@ -75,7 +75,9 @@ FOR_VERIFY: tuple[Example, ...] = (
 )
 FOR_GROUP: tuple[Example, ...] = (
     {"question": "What does the sign say?", "choices": ["Open", "Closed"], "task_type": "OCR"},
-    _TRIANGLE | {"task_type": "physical relation"},
+    {"question": "What is the jacket made of?", "choices": ["wool", "leather"], "task_type": "attribute recognition"},
+    _WAITER | {"task_type": "future prediction"},
+    _PRICES | {"task_type": "external knowledge"},
 )
 
 
