@@ -135,6 +135,8 @@ def test_ways_to_write_an_answer(answer):
         ({"A": "x", "B": "", "C": "z", "answer": "C"}, "number 2 of its `choices` is empty"),
         ({"B": "y", "C": "z"}, "number 1 of its `choices` is empty"),
         ({"A": "x", "B": "y", "choices": ["x", "y"]}, "gives `choices` twice"),
+        ({"choices": ["the", "a"], "answer": "a"}, "one choice's letter and another's text"),
+        ({"candidates": ["x", "y"], "answer": "B"}, "no `choices`. Map `candidates`"),
         ({"optoins": ["x", "y"]}, "Rename it to `choices`"),
         ({"image": "https://user:key@example.org/a.png"}, "'https://example.org/a.png' is a URL.*`allow_urls`"),
     ],
@@ -152,6 +154,30 @@ def test_a_bare_number_in_a_sheet_needs_its_meaning(tmp_path):
         assert vilamr.load_examples(path, columns={meaning: "answer"})[0]["answer"] == letter
     path.write_text("question,A,B,C,answer\nQ?,2,3,4,4\nQ?,0,1,2,0\n")
     assert list(vilamr.load_examples(path)["answer"]) == ["C", "A"]
+
+
+def test_a_letter_among_options_that_are_letters_needs_its_meaning(tmp_path):
+    (path := tmp_path / "t.csv").write_text("question,A,B,C,answer\nQ?,B,C,A,B\nQ?,c,a,b,a\nQ?,A,B,C,C\n")
+    with pytest.raises(ValueError, match=r"^2 rows .*`answer_as_letter` or `answer_as_text`"):
+        vilamr.load_examples(path)
+    for meaning, letters in {"answer_as_letter": "BAC", "answer_as_text": "ABC"}.items():
+        assert "".join(vilamr.load_examples(path, columns={meaning: "answer"})["answer"]) == letters
+
+
+def test_an_index_that_pandas_made_a_float():
+    assert load_one({"choices": ["x", "y"], "answer_from_0": 1.0})["answer"] == "B"
+
+
+def test_keywords_and_a_prompt_beside_the_question_become_tags():
+    for keywords in ("pets, cats", ["pets", "cats"]):
+        assert load_one({"tags": keywords, "prompt": "P"})["tags"] == {"tags": "pets, cats", "prompt": "P"}
+
+
+def test_a_prompt_keeps_its_history_and_may_repeat_the_messages():
+    chat = [{"role": "user", "content": "Q?"}, {"role": "assistant", "content": "So."}]
+    repeated, later = vilamr.load_examples([{"prompt": "Q?", "messages": chat}, {"prompt": "R?", "history": chat}])
+    assert repeated == vilamr.load_examples([{"messages": chat}])[0]
+    assert [turn["content"] for turn in later["history"]] == ["Q?", "So."]
 
 
 def test_users_own_columns(tmp_path):

@@ -45,7 +45,7 @@ def test_by_tag_and_by_both():
     topics = [{tags["topic"].strip().lower() for tags in split["tags"]} for split in splits.values()]
     assert sorted(map(sorted, topics)) == [["art"], ["maths"]]
     with pytest.raises(ValueError, match="1 group, too few for 2 splits"):
-        split_examples(rows, by=["topic", "image"])
+        split_examples(rows, by=["topic", "images"])
     with pytest.raises(ValueError, match=r"Row 1: it has no `topik` to split by. It has: topic"):
         split_examples(rows, by="topik")
     with pytest.raises(ValueError, match="plain name"):
@@ -81,6 +81,8 @@ def test_the_command_writes_files_that_load_and_overwrites_nothing(tmp_path):
     train, test = (vilamr.load_examples(output / f"{name}.jsonl") for name in ("train", "test"))
     assert (len(contents(train)), len(contents(test)), contents(train) & contents(test)) == (3, 1, set())
 
+    with pytest.raises(ValueError, match="add up to 2075%"):
+        CliRunner().invoke(app, [*arguments[:-1], "test=20"], catch_exceptions=False)
     before = (output / "test.jsonl").read_bytes()
     (output / "train.jsonl").unlink()
     with pytest.raises(FileExistsError):

@@ -3,6 +3,7 @@ import gzip
 import json
 
 import datasets
+import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -53,6 +54,8 @@ SAVED = {
     "line ends": as_csv(GRID, lineterminator="\n").replace("\n", "\r\n").encode(),
     "sep line": ("sep=;\n" + as_csv(GRID, ";")).encode(),
     "titles": as_csv([["Questions, 2024"], ["Source", "export"], ["Description", "a; b"], [], *GRID]).encode(),
+    "known words in titles": as_csv([["Pool", "Spring"], ["Audio"], ["ID", "4711", ""], *GRID]).encode(),
+    "labels": as_csv([["image", "question", "A.", "(B)", "Option C:", *HEADER[5:]], *CELLS]).encode(),
     "blank rows": as_csv([HEADER, [], CELLS[0], [""] * 8, [" "], *CELLS[1:], [""] * 8]).encode(),
     "names": as_csv(
         [[" IMAGES", "Question ", "Option A", "option-b", "OPTION_C", "Answer", "Pool", "Topic"], *CELLS]
@@ -96,12 +99,22 @@ def test_an_encoding_can_be_given(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    [json.dumps({"version": 2, "data": ROWS}), "\n".join(json.dumps(row, indent=2) for row in ROWS)],
-    ids=["wrapped", "indented lines"],
+    [
+        json.dumps({"id": "quiz", "version": 2, "data": ROWS}),
+        "\n".join(json.dumps(row, indent=2) for row in ROWS),
+        pandas.DataFrame(ROWS).to_json(),
+    ],
+    ids=["wrapped", "indented lines", "pandas"],
 )
 def test_other_shapes_of_json(tmp_path, text):
     (tmp_path / "t.json").write_text(text)
     assert_is_the_table(vilamr.load_examples(tmp_path / "t.json"), tmp_path)
+
+
+def test_rows_that_look_like_a_header_are_kept(tmp_path):
+    for grid in ([["question", "A", "B"], ["Q?", "x", "y"], ["R?", "image", "audio"]], [["question"], ["question"]]):
+        (tmp_path / "t.csv").write_text(as_csv(grid), newline="")
+        assert [list(row.values()) for row in read_rows(tmp_path / "t.csv")] == grid[1:]
 
 
 def test_an_object_keyed_by_id(tmp_path):
@@ -189,21 +202,82 @@ def test_saved_splits_with_embedded_images_and_class_labels(tmp_path, labelled):
     assert (record["answer"], load_image(record["images"][0]).tobytes()) == ("dog", tiny.image().tobytes())
 
 
-def test_a_hub_id_with_config_and_split(tmp_path, monkeypatch, labelled):
-    """The id leads to a folder in the Hub's layout, which `datasets` then reads."""
-    card = "---\nconfigs:\n- config_name: hard\n  data_files:\n  - split: dev\n    path: dev.parquet\n---\n"
-    (tmp_path / "README.md").write_text(card)
-    labelled.to_parquet(tmp_path / "dev.parquet")
-    load_dataset, folders = datasets.load_dataset, {"someone/quiz": str(tmp_path)}
+@pytest.fixture
+def on_the_hub(tmp_path, monkeypatch):
+    """An id that leads to a folder in the Hub's layout, which `datasets` then reads."""
+    load_dataset = datasets.load_dataset
 
     def load(name, *args, **kwargs):
-        return load_dataset(folders.get(name, name), *args, **kwargs, cache_dir=tmp_path / "cache")
+        return load_dataset(str(tmp_path), *args, **{"cache_dir": tmp_path / ".cache"} | kwargs)
 
     monkeypatch.setattr(datasets, "load_dataset", load)
-    for source in ("someone/quiz", tmp_path):
+    return "someone/quiz"
+
+
+def write_card(folder, file):
+    card = f"---\nconfigs:\n- config_name: hard\n  data_files:\n  - split: dev\n    path: {file}\n---\n"
+    (folder / "README.md").write_text(card)
+
+
+def test_a_hub_id_with_config_and_split(tmp_path, on_the_hub, labelled):
+    write_card(tmp_path, "dev.parquet")
+    labelled.to_parquet(tmp_path / "dev.parquet")
+    for source in (on_the_hub, tmp_path):
         assert vilamr.load_examples(source, config="hard", split="dev")[0]["answer"] == "dog"
-    with pytest.raises(ValueError, match=r"'easy' not found.*hard"):
-        vilamr.load_examples("someone/quiz", config="easy")
+        with pytest.raises(ValueError, match=r"'easy' not found.*hard"):
+            vilamr.load_examples(source, config="easy")
+
+
+def test_a_csv_file_on_the_hub_keeps_its_text(tmp_path, on_the_hub):
+    write_card(tmp_path, save(tmp_path / "dev.csv", ROWS).name)
+    assert_is_the_table(vilamr.load_examples(on_the_hub, tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
+def test_a_folder_gives_its_files_text_as_it_is_now(tmp_path, suffix):
+    write_card(tmp_path, f"part*{suffix}")
+    save(tmp_path / f"part1{suffix}", [{"question": "2024-03-01", "answer": "007"}])
+    [record] = vilamr.load_examples(tmp_path)
+    assert (record["question"], record["answer"]) == ("2024-03-01", "007")
+    save(tmp_path / f"part1{suffix}", ROWS[:1])
+    save(tmp_path / f"part2{suffix}", ROWS[1:])
+    assert_is_the_table(vilamr.load_examples(tmp_path), tmp_path)
+
+
+def test_a_folder_that_only_datasets_reads_is_not_cached(tmp_path):
+    write_card(tmp_path, "dev.arrow")
+    for question in ("Old?", "New?"):
+        table = pa.table({"question": [question]})
+        with pa.ipc.new_stream(tmp_path / "dev.arrow", table.schema) as writer:
+            writer.write_table(table)
+        assert vilamr.load_examples(tmp_path)[0]["question"] == question
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+def test_a_folder_of_images_with_a_metadata_file(tmp_path, suffix):
+    (folder := tmp_path / "train").mkdir()
+    tiny.image().save(folder / "a.png")
+    save(folder / f"metadata{suffix}", [{"file_name" if k == "image" else k: v for k, v in r.items()} for r in ROWS])
+    assert_is_the_table(vilamr.load_examples(tmp_path), folder)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.png": "", "b.png": "", "quiz.csv": "question\nQ?"}, "Give its table, such as .*quiz.csv"),
+        ({"README.md": "---\nconfigs: [\n---\n", "train.csv": "question\nQ?"}, "cannot be read as a data set"),
+        ({"state.json": "{}", "dataset_info.json": "{}"}, "cannot be read as a data set"),
+        ({"README.md": "---\nconfigs:\n- config_name: a\n  data_files: file://t.csv\n---\n"}, "names its data by URL"),
+        ({"train.pkl": ""}, "cannot be read as a data set"),
+        ({"data.py": "raise SystemExit"}, "scripts are no longer supported"),
+    ],
+)
+def test_a_bad_folder_is_refused_with_its_cause(tmp_path, files, message):
+    (folder := tmp_path / "data").mkdir()
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    with pytest.raises(ValueError, match=message):
+        vilamr.load_examples(folder)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +285,10 @@ def test_a_hub_id_with_config_and_split(tmp_path, monkeypatch, labelled):
     [
         ("t.csv", b'question,answer\n\n"Open,a\nNext,b\n', "Row 3 of .* opens with a quote"),
         ("t.csv", b"question,answer\nRed, or blue?,red\n", "Row 2: 'red' is past the last column"),
-        ("t.csv", b"question,answer,answer\nQ?,a,b\n", "`answer` 2 times"),
+        ("t.csv", b"question,Topic,topic\nQ?,a,b\n", "`topic` 2 times"),
+        ("t.csv", b"question,A,B,,answer\nQ?,1,2,3,A\n", "Row 2: '3' is in a column without a name"),
+        ("t.csv", b",question\na.png,Q?\n", "Row 2: 'a.png' is in a column without a name"),
+        ("t.json", b'{"train": [{"question": "a"}], "test": [{"question": "b"}]}', "several lists of rows"),
         ("t.csv", b"question,answer\n", "has no rows"),
         ("t.json", b'{"1": {"question": "a"}, "1": {"question": "b"}}', "key '1' appears twice"),
         ("t.jsonl", b'{"question": "\\ud83d"}', "half a character"),
@@ -220,7 +297,7 @@ def test_a_hub_id_with_config_and_split(tmp_path, monkeypatch, labelled):
         ("t.parquet", b"question,answer", "cannot be read as Parquet"),
         ("t.xls", b"", "Save it as .jsonl, .csv, .xlsx"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -231,8 +308,10 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, message):
 def test_a_missing_file_is_no_hub_id_and_a_file_has_no_splits(tmp_path):
     with pytest.raises(FileNotFoundError):
         vilamr.load_examples("data/rows.csv")
-    with pytest.raises(ValueError, match="no `split` to choose"):
-        vilamr.load_examples(save(tmp_path / "t.csv", ROWS), split="test")
+    for path in (save(tmp_path / "t.csv", ROWS), save(tmp_path / "t.xlsx", ROWS)):
+        assert_is_the_table(vilamr.load_examples(path, split="train"), tmp_path)
+        with pytest.raises(ValueError, match="no `split` to choose"):
+            vilamr.load_examples(path, split="test")
 
 
 def test_rows_are_named_as_their_file_shows_them(tmp_path):
@@ -275,6 +354,9 @@ def test_a_small_file_that_unpacks_without_end_is_refused(tmp_path, monkeypatch)
     repeated.active.merge_cells("A2:A202")
     repeated.save(tmp_path / "repeated.xlsx")
     pq.write_table(pa.table({"question": ["x" * 10**7]}), tmp_path / "t.parquet", compression="zstd")
+    one_value = pa.table({"question": pa.DictionaryArray.from_arrays([0] * 200, ["x" * 50_000])})
+    for store_schema in (True, False):
+        pq.write_table(one_value, tmp_path / f"{store_schema}.parquet", store_schema=store_schema)
     for path in tmp_path.iterdir():
         with pytest.raises(ValueError, match="unpacks to over 100 times its size"):
             vilamr.load_examples(path)

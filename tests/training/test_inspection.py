@@ -46,6 +46,13 @@ def test_the_command_prints_all_problems_and_fails(table):
     assert "Row 31: in `images`" in result.output and "\x1b" not in result.output
 
 
+def test_data_that_is_not_for_training_is_shown_the_way_on(table, checkpoint):
+    table.write_text("image,question\na.png,Q?\n")
+    result = CliRunner().invoke(app, ["check", str(table), "--model", str(checkpoint)])
+    assert "--no-training" in str(result.exception) and "1 different images" in result.output
+    assert CliRunner().invoke(app, ["check", str(table), "--no-training"]).exit_code == 0
+
+
 def test_later_checks_name_rows_as_the_file_does(table, assembled, tmp_path):
     table.write_text(as_csv([*GRID[:3], [], ["gone.png", "Q?", "", "", "So.", "understanding"]]), newline="")
     dataset = vilamr.load_examples(table)

@@ -43,7 +43,9 @@ def check(
         typer.echo(_printable(message))
     typer.echo("\n" * bool(messages) + "\n".join(_printable(f"{name:<9} {fact}") for name, fact in found.facts.items()))
     if messages:
-        raise ValueError(f"'{data}' has {len(messages):,} problem{'s' * (len(messages) > 1)}, listed above.")
+        count = f"{len(messages):,} problem{'s' * (len(messages) > 1)}"
+        hint = " If it is not for training, as with audio or hidden answers, add --no-training."
+        raise ValueError(f"'{data}' has {count}, listed above." + hint * training)
     typer.echo("No problems.")
 
 
@@ -72,6 +74,8 @@ def split_data(
     from ..data.splitting import BY_MEDIA, DEFAULT_SIZES, save_splits, split_examples, split_paths
 
     sizes = dict(map(_parse_size, size)) if size else DEFAULT_SIZES
+    if any(text.endswith("%") for text in size or ()) and abs(sum(sizes.values()) - 1) > 0.02:
+        raise ValueError(f"The sizes add up to {sum(sizes.values()):.0%}. Give percentages that add up to 100%.")
     split_paths(output, list(sizes))
     splits = split_examples(load_questions(data, **data_options), sizes, by=by or BY_MEDIA, seed=seed)
     total = sum(map(len, splits.values()))

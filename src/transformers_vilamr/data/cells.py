@@ -19,8 +19,8 @@ from ..media import MediaSource
 from .limits import MAX_CHARACTERS, MAX_MEDIA_PER_ROW
 
 LETTERS = string.ascii_uppercase
-# The names under which `answer` says what a bare number in it means.
-ANSWER_AS_TEXT = "answer_as_text"
+# The names under which `answer` says what a bare number or letter in it means.
+ANSWER_AS_TEXT, ANSWER_AS_LETTER = "answer_as_text", "answer_as_letter"
 FIRST_INDEXES = {"answer_from_0": 0, "answer_from_1": 1}
 SCALARS = (str, numbers.Number, np.bool_, datetime.date, datetime.time)
 
@@ -107,13 +107,14 @@ def _located(path: str, root: str) -> str:
 
 def to_tags(tags: Any, name: str) -> dict[str, str]:
     tags = parse_typed(tags, name)
-    if not isinstance(tags, Mapping):
-        raise ValueError('`tags` must map names to values, as in {"topic": "geometry"}. Or rename the column.')
+    if not isinstance(tags, Mapping):  # Keywords, as in "pets, cats", are a column like any other.
+        keywords = to_text(tags, name) if isinstance(tags, SCALARS) else ", ".join(to_texts(tags, name))
+        return {name: keywords} if keywords else {}
     return {to_text(tag, name): to_text(value, name) for tag, value in tags.items() if value is not None}
 
 
 def to_answer(value: Any, name: str, choices: list[str], is_sheet: bool) -> str | None:
-    """With choices it is the letter. `name` is `answer`, or one of the names that say what a number means."""
+    """With choices it is the letter. `name` is `answer`, or one of the names that say what it means."""
     answer = to_text(value, "answer")
     if not answer.strip():
         return None
@@ -123,10 +124,13 @@ def to_answer(value: Any, name: str, choices: list[str], is_sheet: bool) -> str 
         return answer
     answer, letters = answer.strip(), list(LETTERS[: len(choices)])
     if name in FIRST_INDEXES:
-        if letter := _by_number(letters, FIRST_INDEXES[name]).get(answer):
+        if letter := _by_number(letters, FIRST_INDEXES[name]).get(answer.removesuffix(".0")):
             return letter
         raise ValueError(f"its `answer` '{answer:.60}' is no number of a choice, counting from {FIRST_INDEXES[name]}.")
-    if name != ANSWER_AS_TEXT and answer in letters:
+    if name == ANSWER_AS_LETTER and answer.upper() in letters:
+        return answer.upper()
+    # A record holds the capital, whatever its choices say. In a sheet it may as well have been typed as one's text.
+    if name != ANSWER_AS_TEXT and answer in letters and not (is_sheet and answer in choices):
         return answer
 
     meant = _named_choices(answer, dict(zip(letters, choices, strict=True)), by_letter=name != ANSWER_AS_TEXT)
@@ -139,6 +143,11 @@ def to_answer(value: Any, name: str, choices: list[str], is_sheet: bool) -> str 
                 f"{', or be the text of a choice' if meant else ''}. Give the letter, or say which by mapping the "
                 f"column to `{'`, `'.join(FIRST_INDEXES)}` or `{ANSWER_AS_TEXT}`."
             )
+    if len(meant) > 1 and name != ANSWER_AS_TEXT and answer.upper() in letters:
+        raise ValueError(
+            f"its `answer` '{answer}' is one choice's letter and another's text. Say which by mapping the column to "
+            f"`{ANSWER_AS_LETTER}` or `{ANSWER_AS_TEXT}`."
+        )
     if len(meant) != 1:
         problem = "fits several choices" if meant else "is neither a choice's letter nor its text"
         raise ValueError(f"its `answer` '{answer:.60}' {problem}. Give a letter from A to {letters[-1]}.")
@@ -152,7 +161,7 @@ def _by_number(letters: list[str], first: int) -> dict[str, str]:
 def _named_choices(answer: str, choices: dict[str, str], by_letter: bool) -> set[str]:
     """By their very text, or else loosely: "b", "(B)", "B. a dog" or "A Dog"."""
     if exact := {letter for letter, choice in choices.items() if choice.strip() == answer}:
-        return exact
+        return exact | {answer.upper()} if by_letter and answer.upper() in choices else exact
     answer, loose = _loosely(answer), {letter: _loosely(choice) for letter, choice in choices.items()}
     meant = {letter for letter, choice in loose.items() if choice == answer}
     label = _LABELLED.fullmatch(answer) if by_letter else None

@@ -25,6 +25,8 @@ def chat_to_fields(fields: dict[str, Any]) -> dict[str, Any]:
     else:
         prompt = _as_messages(fields.get("prompt", []), "user")
         rest = _as_messages(fields.get("messages", fields.get("completion", [])), "assistant")
+        if "messages" in fields and len(prompt) == 1 and prompt[0] in rest:  # Many data sets repeat it as a column.
+            prompt = []
         turns, images = _read_trl([*prompt, *rest], images)
         untrained = len(prompt)
 
@@ -38,7 +40,7 @@ def chat_to_fields(fields: dict[str, Any]) -> dict[str, Any]:
     if not history or history[-1]["role"] != "user":
         raise ValueError("its chat must alternate between the user and the assistant, after an optional system turn.")
     question = history.pop()["content"]
-    ours = {"images": images, "image_marks": marks, "system": system, "history": history}
+    ours = {"images": images, "image_marks": marks, "system": system, "history": history or fields.get("history", [])}
     ours |= {"question": question, "instruction": None if answer is None else "", "answer": answer}
     if answer is None:  # A bare prompt, as for GRPO. Its options and its answer are in other columns.
         return fields | {name: value for name, value in ours.items() if value is not None}

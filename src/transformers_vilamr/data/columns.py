@@ -10,12 +10,12 @@ from typing import Any
 
 from PIL import Image
 
-from .cells import ANSWER_AS_TEXT, FIRST_INDEXES, LETTERS
+from .cells import ANSWER_AS_LETTER, ANSWER_AS_TEXT, FIRST_INDEXES, LETTERS
 from .chats import CHAT_COLUMNS
 from .problems import FieldError
 from .tables.table import plain_name
 
-ANSWER_FIELDS = ("answer", ANSWER_AS_TEXT, *FIRST_INDEXES)
+ANSWER_FIELDS = ("answer", ANSWER_AS_TEXT, ANSWER_AS_LETTER, *FIRST_INDEXES)
 FIELDS = (
     *("id", "images", "audios", "question", "context", "system", "instruction", "history", "image_marks", "choices"),
     *("accepted", "rationale", "description", "pool", "source", "tags", *ANSWER_FIELDS, *CHAT_COLUMNS),
@@ -24,7 +24,9 @@ _ALIASES = {"image": "images", "audio": "audios", "options": "choices"}
 # Their items may each have a column.
 _LISTS = ("images", "audios", "choices", "accepted")
 _MEDIA_COLUMN = re.compile(r"(image|audio)_?([0-9]{1,3})")
-_OPTION_COLUMN = re.compile(r"(?:opt|option|choice|answer)_?([0-9]{1,2})|(?:(?:opt|option|choice)_?|answer_)?([a-z])")
+_OPTION_COLUMN = re.compile(
+    r"(?:opt|option|choice|answer)_?([0-9]{1,2})[.):]?|(?:(?:opt|option|choice)_?|answer_)?\(?([a-z])[.):]?"
+)
 _MEDIA_FILE = re.compile(
     r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif|heic|wav|flac|mp3|ogg|m4a|mp4|webm|mov)(\?|['\"]?]?$)", re.IGNORECASE
 )
@@ -159,8 +161,17 @@ def _check_nothing_is_lost(
             message = f"`{name}` is not a field. Rename it to `{meant}`, or map it to that or to `tags`."
             problems.append(FieldError(message, meant))
         elif "images" not in fields and "audios" not in fields and _looks_like_media(value):
-            message = f"`{name}` holds media, which would be left out. Rename or map it to `images` or `audios`."
+            message = f"`{name}` holds media, which would be left out. Map it to `images` or `audios`, or to `tags`."
             problems.append(FieldError(message, "images"))
+        elif isinstance(value, list) and "choices" not in fields and _answer_points_into(value, fields):
+            message = f"its `answer` is a letter, but it has no `choices`. Map `{name}` to that, or to `tags`."
+            problems.append(FieldError(message, "choices"))
+
+
+def _answer_points_into(values: list[Any], fields: dict[str, Any]) -> bool:
+    answer = fields.get("answer")
+    is_letter = isinstance(answer, str) and len(answer) == 1 and answer in LETTERS[: len(values)]
+    return is_letter and len(values) > 1 and all(isinstance(value, str) for value in values)
 
 
 def _is_a_name(video: Any, fields: dict[str, Any]) -> bool:

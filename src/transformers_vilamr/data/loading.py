@@ -83,10 +83,10 @@ def load_examples(
     else:
         rows = source.to_dict("records") if hasattr(source, "iterrows") else source  # type: ignore[union-attr]
         name, table, folder = "The data", Table(enumerate(iterate_rows(rows), 1)), Path()
-    if unused := [
-        option for option, value in (("config", config), ("split", split)) if value and option not in table.parts
-    ]:
-        raise ValueError(f"{name} is a single table, so it has no `{unused[0]}` to choose. Leave that out.")
+    # To `datasets`, and so in TRL's recipes, a single table is the split "train".
+    for option, is_given in (("config", config), ("split", split and split != "train")):
+        if is_given and option not in table.parts:
+            raise ValueError(f"{name} is a single table, so it has no `{option}` to choose. Leave that out.")
     if isinstance(source, datasets.Dataset) and source._fingerprint in _row_numbers and not mapped:
         return source
 

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 from ..media import MediaSource
 from .cells import LETTERS, SCALARS, parse_typed, to_answer, to_exact_text, to_media, to_tags, to_text, to_texts
-from .chats import chat_to_fields, is_chat
+from .chats import CHAT_COLUMNS, chat_to_fields, is_chat
 from .columns import ANSWER_FIELDS, Mapped, to_fields
 from .limits import MAX_CHARACTERS
 from .problems import FieldError, default_id, row_name
@@ -76,6 +76,8 @@ def read_record(
                 record[name] = _READERS[name](value, name)  # type: ignore[literal-required]
             elif name in ("images", "audios"):
                 record[name] = to_media(value, name, root)  # type: ignore[literal-required]
+            elif name in CHAT_COLUMNS and not was_chat:  # Beside a `question`, they are columns like any other.
+                others[name] = value
         except ValueError as error:
             problems.append(FieldError(str(error), name))
     _add_answer(record, fields, is_sheet, problems)

@@ -1,12 +1,12 @@
 """Splits that do not leak into each other."""
 
 import collections
+import contextlib
 import io
 import json
 import os
 import random
 import re
-import tempfile
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,9 +23,11 @@ from .problems import FieldError, Problems
 from .record import Record
 from .tables.arrow import iterate_rows
 from .tables.table import plain_name
+from .writing import replacing
 
 DEFAULT_SIZES = {"train": 0.9, "test": 0.1}
 BY_MEDIA = "image"
+_MEDIA_NAMES = (BY_MEDIA, "images", "audio", "audios")
 _MEDIA_FOLDER = "media"
 
 
@@ -46,6 +48,7 @@ def split_examples(
     ):
         raise ValueError(f"Give two or more splits, each with a plain name and a share above 0, not {dict(sizes)}.")
     dataset, by = load_examples(examples), [by] if isinstance(by, str) else list(by)
+    by = [BY_MEDIA if plain_name(name) in _MEDIA_NAMES else name for name in by]
     groups = _linked_groups(_links(dataset, by))
     if len(groups) < len(sizes):
         raise ValueError(
@@ -131,18 +134,15 @@ def split_paths(folder: str | os.PathLike[str], names: Sequence[str]) -> dict[st
 def save_splits(splits: Mapping[str, datasets.Dataset], folder: str | os.PathLike[str]) -> dict[str, Path]:
     """Write NAME.jsonl for each split, with paths that start at `folder`. Embedded media go into `folder/media`."""
     paths = split_paths(folder, list(splits))
-    Path(folder).mkdir(parents=True, exist_ok=True)
     root = Path(folder).resolve()
-    with tempfile.TemporaryDirectory(dir=root, prefix=".splits-") as scratch:
+    with contextlib.ExitStack() as all_or_none:
         for name, dataset in splits.items():
-            with Path(scratch, name).open("w", encoding="utf-8") as file:
+            with all_or_none.enter_context(replacing(paths[name])).open("w", encoding="utf-8") as file:
                 for record in iterate_rows(load_examples(dataset)):
                     for field in ("images", "audios"):
                         record[field] = [_path_from(root, cell, field) for cell in record[field]]
                     row = {field: value for field, value in record.items() if value not in (None, [], {})}
                     file.write(json.dumps(row, ensure_ascii=False) + "\n")
-        for name, path in paths.items():
-            Path(scratch, name).rename(path)
     return paths
 
 
@@ -153,7 +153,7 @@ def _path_from(root: Path, cell: dict[str, Any], field: str) -> str:
         return Path(os.path.relpath(path.parent.resolve() / path.name, root)).as_posix()
     kind = (Image.open if field == "images" else soundfile.info)(io.BytesIO(content)).format
     name = f"{_MEDIA_FOLDER}/{media.content_key(content)}.{str(kind).lower()}"
-    if not (root / name).is_file() or (root / name).stat().st_size != len(content):
-        (root / _MEDIA_FOLDER).mkdir(exist_ok=True)
-        (root / name).write_bytes(content)
+    if not (root / name).is_file():
+        with replacing(root / name) as scratch:
+            scratch.write_bytes(content)
     return name

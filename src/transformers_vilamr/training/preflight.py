@@ -72,7 +72,7 @@ def summarize_rows(dataset: datasets.Dataset, measurer: "RowMeasurer", problems:
             keys, length, text = measurer.estimate(record, images)
         except ValueError as error:
             problems.add(position, record["id"], error)
-            keys, length, text = (), 0, b""
+            keys, length, text = tuple(key for key, _, _ in images or ()), 0, b""
         summary.pools.append(record["pool"] and sys.intern(record["pool"]))
         summary.image_keys.append(keys)
         summary.estimated_lengths.append(length)

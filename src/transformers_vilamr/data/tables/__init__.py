@@ -9,17 +9,25 @@ from typing import Any
 
 from .json_files import read_json
 from .sheets import read_delimited
-from .table import NumberedRow, Table, UnreadableRow, check_gzip, is_gzipped, plain_name
+from .table import (
+    DELIMITED,
+    JSON,
+    PARQUET,
+    WORKBOOKS,
+    NumberedRow,
+    Table,
+    UnreadableRow,
+    check_gzip,
+    is_gzipped,
+    plain_name,
+    suffix_of,
+)
 
 # A sheet's header is the first row with one of these. `source` or `description` could as well open a title.
 HEADER_COLUMNS = frozenset(
     {"id", "question", "answer", "image", "images", "audio", "audios", "choices", "options", "rationale", "pool"}
     | {"messages", "conversations", "prompt", "completion", "question_id", "prediction"}
 )
-_JSON = (".json", ".jsonl", ".ndjson")
-_DELIMITED = (".csv", ".tsv", ".tab", ".txt")
-_WORKBOOKS = (".xlsx", ".xlsm")
-_PARQUET = (".parquet", ".pq")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -51,30 +59,36 @@ def open_table(
 ) -> Table:
     """`columns` are further names by which to know the header."""
     path, known = Path(source).expanduser(), HEADER_COLUMNS | set(map(plain_name, columns))
-    suffix = (Path(path.stem) if is_gzipped(path) else path).suffix.lower()
-    is_table_name = suffix in (*_JSON, *_DELIMITED, *_WORKBOOKS, *_PARQUET)
-    is_hub_id = isinstance(source, str) and _HUB_ID.fullmatch(source) and not is_table_name and not path.exists()
+    is_table_name = suffix_of(path) in (*JSON, *DELIMITED, *WORKBOOKS, *PARQUET)
     # The imports wait, since `datasets` and openpyxl are slow to load.
-    if path.is_dir() or is_hub_id:
-        from .arrow import open_dataset
+    if path.is_dir():
+        from .folders import open_folder
 
-        return open_dataset(path.as_posix(), config, split)
+        return open_folder(path, config, split, lambda file: _open_file(file, known, encoding))
+    if isinstance(source, str) and _HUB_ID.fullmatch(source) and not is_table_name and not path.exists():
+        from .folders import open_with_datasets
+
+        return open_with_datasets(source, config, split)
+    return _open_file(path, known, encoding, split)
+
+
+def _open_file(path: Path, known: Collection[str], encoding: str | None, sheet: str | None = None) -> Table:
     if not path.is_file():
-        raise FileNotFoundError(f"'{source}' does not exist, or is not a file.")
-    if suffix in (*_JSON, *_DELIMITED):
+        raise FileNotFoundError(f"'{path}' does not exist, or is not a file.")
+    if (suffix := suffix_of(path)) in (*JSON, *DELIMITED):
         if is_gzipped(path):
             check_gzip(path)
-        rows = (read_json if suffix in _JSON else read_delimited)(path, known, _checked(encoding))
-        return Table(_as_text(path, rows), is_sheet=suffix in _DELIMITED)
-    if suffix in _WORKBOOKS and not is_gzipped(path):
+        rows = (read_json if suffix in JSON else read_delimited)(path, known, _checked(encoding))
+        return Table(_as_text(path, rows), is_sheet=suffix in DELIMITED)
+    if suffix in WORKBOOKS and not is_gzipped(path):
         from .workbooks import read_workbook
 
-        return read_workbook(path, known, split)
-    if suffix in _PARQUET and not is_gzipped(path):
+        return read_workbook(path, known, sheet)
+    if suffix in PARQUET and not is_gzipped(path):
         from .arrow import read_parquet
 
         return Table(enumerate(read_parquet(path), 1))
-    raise ValueError(f"'{source}' is not a kind of table that is read. Save it as .jsonl, .csv, .xlsx or .parquet.")
+    raise ValueError(f"'{path}' is not a kind of table that is read. Save it as .jsonl, .csv, .xlsx or .parquet.")
 
 
 def _checked(encoding: str | None) -> str | None:

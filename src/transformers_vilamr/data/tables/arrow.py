@@ -1,34 +1,20 @@
-"""What `datasets` and Arrow read: a data set in memory, in a folder or on the Hub, and Parquet."""
+"""Rows from Arrow: a `datasets.Dataset`, or a Parquet file."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets.exceptions import DatasetsError
 
-from .table import Table, check_inflation
+from .table import check_inflation, most_unpacked
 
 # Few enough that rows with embedded photographs fit in memory, and in Arrow's 2 GB for a chunk.
 ROWS_PER_CHUNK = 128
 
 
-def open_dataset(name: str, config: str | None, split: str | None) -> Table:
-    """A Hub id, a folder in the Hub's layout, or one that `save_to_disk` wrote."""
-    is_saved = any(Path(name, marker).is_file() for marker in ("state.json", "dataset_dict.json"))
-    try:
-        loaded = datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name, config, split=split)
-    except (DatasetsError, pa.ArrowException, RuntimeError, OSError) as error:
-        kind = "cannot be read as a data set" if Path(name).is_dir() else "is no file, and no data set on the Hub"
-        raise ValueError(f"'{name}' {kind}: {error.__cause__ or error!s:.400}") from None
-    has_splits = isinstance(loaded, datasets.DatasetDict)
-    rows = iterate_rows(choose_split(loaded, split, f"'{name}'") if has_splits else loaded)
-    return Table(enumerate(rows, 1), parts=("split",) * has_splits if is_saved else ("config", "split"))
-
-
-def choose_split(splits: datasets.DatasetDict, split: str | None, name: str) -> datasets.Dataset:
+def choose_split(splits: Mapping[Any, Any], split: str | None, name: str) -> Any:
     if split is None and len(splits) == 1:
         [split] = splits
     if split not in splits:
@@ -40,12 +26,21 @@ def choose_split(splits: datasets.DatasetDict, split: str | None, name: str) -> 
 def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
     try:
         with pq.ParquetFile(path) as file:
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            check_inflation(path, path.stat().st_size, sum(group.total_byte_size for group in groups))
-            features = datasets.Features.from_arrow_schema(file.schema_arrow)
-            yield from _decoded(file.iter_batches(ROWS_PER_CHUNK), features)
+            yield from _decoded(_batches(path, file), datasets.Features.from_arrow_schema(file.schema_arrow))
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"'{path}' cannot be read as Parquet: {error}") from None
+
+
+def _batches(path: Path, file: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+    packed, unpacked = path.stat().st_size, 0
+    sizes = [file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups)]
+    check_inflation(path, packed, sum(sizes))
+    # Those sizes count a repeated value once. Each row may be as large as its group, so a batch is kept near the limit.
+    for batch in file.iter_batches(min(ROWS_PER_CHUNK, 8 * most_unpacked(packed) // max([1, *sizes]))):
+        for column in batch.columns:
+            unpacked += (column.dictionary_decode() if pa.types.is_dictionary(column.type) else column).nbytes
+        check_inflation(path, packed, unpacked)
+        yield batch
 
 
 def iterate_rows(rows: datasets.Dataset | Iterable[Any]) -> Iterator[Any]:

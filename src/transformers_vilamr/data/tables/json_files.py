@@ -28,7 +28,7 @@ def read_json(path: Path, known: Collection[str], encoding: str | None) -> Itera
         if is_lines:
             yield from ((number, _read_line(line, number)) for number, line in enumerate(text, 1) if not line.isspace())
         else:
-            rows = _rows_of(_read_document(path, text.read()), known)
+            rows = _rows_of(path, _read_document(path, text.read()), known)
             yield from enumerate(map(_within_nesting, rows), 1)
 
 
@@ -76,14 +76,22 @@ def _read_document(path: Path, text: str) -> list[Any]:
     return values
 
 
-def _rows_of(values: list[Any], known: Collection[str]) -> list[Any]:
+def _rows_of(path: Path, values: list[Any], known: Collection[str]) -> list[Any]:
     if len(values) != 1 or not isinstance(document := values[0], dict):
         return [row for value in values for row in (value if isinstance(value, list) else [value])]
+    names_fields = any(plain_name(key) in known and plain_name(key) != "id" for key in document)
     if all(isinstance(row, dict) for row in document.values()):
-        return [row | {"id": key} for key, row in document.items()]
-    lists = [rows for rows in document.values() if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
-    is_a_row = any(plain_name(key) in known for key in document)
-    return lists[0] if len(lists) == 1 and not is_a_row else [document]  # As in {"version": 2, "data": [...]}.
+        if not names_fields:
+            return [row | {"id": key} for key, row in document.items()]
+        # Column by column, as pandas writes unless told otherwise.
+        indexes = dict.fromkeys(itertools.chain(*document.values()))
+        return [{name: column.get(index) for name, column in document.items()} for index in indexes]
+    lists = [key for key, rows in document.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
+    if names_fields or not lists:
+        return [document]
+    if len(lists) > 1:
+        raise ValueError(f"'{path}' holds several lists of rows: {', '.join(lists):.200}. Save each to its own file.")
+    return document[lists[0]]  # As in {"version": 2, "data": [...]}.
 
 
 def _within_nesting(row: Any) -> Any:

@@ -64,12 +64,17 @@ def _grid(path: Path, text: TextIO, delimiter: str) -> Iterator[Cells]:
 
 
 def find_header(rows: list[Cells], known: Collection[str]) -> int | None:
-    """The first row that names a known column. Those above it are titles."""
-    return next((index for index, cells in enumerate(rows) if any(plain_name(c[:100]) in known for c in cells)), None)
+    """The first row that names a known column. One that names just one is a title if a wider row names several."""
+    counts = [len({plain_name(cell[:100]) for cell in cells}.intersection(known)) for cells in rows]
+    first = next((index for index, count in enumerate(counts) if count), None)
+    if first is None or counts[first] > 1:
+        return first
+    widths = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
+    return next((index for index, count in enumerate(counts) if count > 1 and widths[index] > widths[first]), first)
 
 
 def under_header(name: str, grid: Iterator[Cells | UnreadableRow], known: Collection[str]) -> Iterator[NumberedRow]:
-    """Rows as dicts, numbered as a spreadsheet shows them. Blank ones are left out."""
+    """Rows as dicts, numbered as a spreadsheet shows them. Blank ones and repeats of the header are left out."""
     top = list(itertools.islice(grid, ROWS_SEARCHED_FOR_HEADER))
     top_cells = [cells if isinstance(cells, list) else [] for cells in top]
     start = find_header(top_cells, known)
@@ -80,17 +85,30 @@ def under_header(name: str, grid: Iterator[Cells | UnreadableRow], known: Collec
     header = [cell.strip() for cell in top_cells[start]]
     while not header[-1]:
         header.pop()
-    [(column, count)] = collections.Counter(filter(None, header)).most_common(1)
+    [(column, count)] = collections.Counter(map(plain_name, filter(None, header))).most_common(1)
     if count > 1:
         raise ValueError(f"The header of {name}, in row {start + 1}, has `{column:.60}` {count} times. Rename one.")
 
+    unnamed = [place for place, name in enumerate(header) if not name]
+    first_named = header.index(next(filter(None, header)))
     for number, cells in enumerate(itertools.chain(top[start + 1 :], grid), start + 2):
         if isinstance(cells, UnreadableRow):
             yield number, cells
         elif stray := "".join(cells[len(header) :]).strip():
             reason = f"'{stray:.60}' is past the last column. Name its column, or quote a cell that holds a separator."
             yield number, UnreadableRow(reason)
-        elif any(values := [cell.strip() for cell in cells[: len(header)]]) and values != header:
+        elif unnamed and (stray := _without_a_name(cells, unnamed, first_named)):
+            yield number, UnreadableRow(f"'{stray:.60}' is in a column without a name. Name it in row {start + 1}.")
+        elif any(values := [cell.strip() for cell in cells[: len(header)]]) and (values != header or len(header) == 1):
             row = dict(itertools.zip_longest(header, values, fillvalue=""))
-            row.pop("", None)  # pandas writes its index under no name.
+            row.pop("", None)
             yield number, row
+
+
+def _without_a_name(cells: Cells, unnamed: list[int], first_named: int) -> str:
+    """What would be lost. Numbers in front of the table only count its rows, as pandas's index does."""
+    for place in unnamed:
+        text = cells[place].strip() if place < len(cells) else ""
+        if text and not (place < first_named and text.removesuffix(".").isdigit()):
+            return text
+    return ""

@@ -15,6 +15,10 @@ from ..limits import INFLATION_ALLOWANCE, MAX_INFLATION
 # A row, with the number under which the user finds it in the file.
 NumberedRow = tuple[int, Any]
 
+JSON = (".json", ".jsonl", ".ndjson")
+DELIMITED = (".csv", ".tsv", ".tab", ".txt")
+WORKBOOKS = (".xlsx", ".xlsm")
+PARQUET = (".parquet", ".pq")
 _BLOCK_BYTES = 1 << 20
 
 
@@ -44,6 +48,10 @@ def open_unpacked(path: Path) -> Any:
     return gzip.open(path) if is_gzipped(path) else path.open("rb")
 
 
+def suffix_of(path: Path) -> str:
+    return (Path(path.stem) if is_gzipped(path) else path).suffix.lower()
+
+
 def is_gzipped(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
@@ -58,9 +66,13 @@ def check_gzip(path: Path) -> None:
         raise ValueError(f"'{path}' is not a complete gzip file: {error}. Copy or download it again.") from None
 
 
+def most_unpacked(packed_bytes: int) -> int:
+    return MAX_INFLATION * packed_bytes + INFLATION_ALLOWANCE
+
+
 def check_inflation(path: Path, packed_bytes: int, unpacked_bytes: int) -> None:
-    if unpacked_bytes > MAX_INFLATION * packed_bytes + INFLATION_ALLOWANCE:
+    if unpacked_bytes > most_unpacked(packed_bytes):
         raise ValueError(
             f"'{path}' unpacks to over {MAX_INFLATION} times its size, which is the limit. If it is sound, give its "
-            "rows uncompressed."
+            "rows as plain CSV or JSON Lines."
         )

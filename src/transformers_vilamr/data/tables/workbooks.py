@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import itertools
 import warnings
 import zipfile
@@ -17,7 +18,7 @@ from openpyxl.xml.constants import MAX_ROW, SHEET_MAIN_NS
 
 from .cell_formats import as_typed
 from .sheets import ROWS_SEARCHED_FOR_HEADER, Cells, find_header, under_header
-from .table import NumberedRow, Table, UnreadableRow, check_inflation
+from .table import Table, UnreadableRow, check_inflation
 
 _TAG = f"{{{SHEET_MAIN_NS}}}"
 _BYTES_PER_CELL = 8
@@ -30,7 +31,9 @@ def read_workbook(path: Path, known: Collection[str], sheet_name: str | None) ->
     # `zipfile` stops at the size that a part declares.
     check_inflation(path, path.stat().st_size, sum(part.file_size for part in parts))
     has_pictures = any(part.filename.startswith("xl/media/") for part in parts)
-    return Table(_rows(path, known, sheet_name), is_sheet=True, parts=("split",), has_pictures=has_pictures)
+    sheet = _choose_sheet(path, known, sheet_name)
+    rows = under_header(f"'{path}'", _grid(path, sheet, _survey(path, sheet)), known)
+    return Table(rows, is_sheet=True, parts=("split",) * (sheet.title == sheet_name), has_pictures=has_pictures)
 
 
 @contextlib.contextmanager
@@ -43,20 +46,19 @@ def _reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _rows(path: Path, known: Collection[str], sheet_name: str | None) -> Iterator[NumberedRow]:
-    with path.open("rb") as file:
-        with _reading(path), warnings.catch_warnings(action="ignore"):  # About styles and extensions that it skips.
-            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-        sheets = {sheet.title: sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"}
-        if sheet_name is not None and sheet_name not in sheets and len(sheets) > 1:
-            raise ValueError(f"'{path}' has no sheet '{sheet_name}'. Choose one with `split`: {', '.join(sheets)}.")
-        if sheet_name not in sheets:
-            with_table = [name for name, sheet in sheets.items() if _has_header(path, sheet, known)] or list(sheets)
-            if len(with_table) != 1:
-                raise ValueError(f"'{path}' has several sheets. Choose one with `split`: {', '.join(with_table)}.")
-            [sheet_name] = with_table
-        grid = _grid(path, sheets[sheet_name], _survey(path, sheets[sheet_name]))
-        yield from under_header(f"'{path}'", grid, known)
+def _choose_sheet(path: Path, known: Collection[str], name: str | None) -> Any:
+    with _reading(path), warnings.catch_warnings(action="ignore"):  # About styles and extensions that it skips.
+        content = io.BytesIO(path.read_bytes())  # Given a path, it would keep the file open.
+        workbook = openpyxl.load_workbook(content, read_only=True, data_only=True, keep_links=False)
+    sheets = {sheet.title: sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"}
+    if name in sheets:
+        return sheets[name]
+    if name is not None and len(sheets) > 1:
+        raise ValueError(f"'{path}' has no sheet '{name}'. Choose one with `split`: {', '.join(sheets)}.")
+    with_table = [title for title, sheet in sheets.items() if _has_header(path, sheet, known)] or list(sheets)
+    if len(with_table) != 1:
+        raise ValueError(f"'{path}' has several sheets. Choose one with `split`: {', '.join(with_table)}.")
+    return sheets[with_table[0]]
 
 
 @dataclasses.dataclass
