@@ -20,21 +20,25 @@ def chat_to_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """The last exchange becomes the question and the answer, word for word, and earlier ones the history."""
     images = fields.get("images", [])
     if "conversations" in fields:
-        turns = _read_llava(_as_messages(fields["conversations"], "user"))
+        messages = _as_messages(fields["conversations"], "user")
+        turns = _read_llava(messages)
         untrained = 0
     else:
         prompt = _as_messages(fields.get("prompt", []), "user")
         rest = _as_messages(fields.get("messages", fields.get("completion", [])), "assistant")
         if "messages" in fields and len(prompt) == 1 and prompt[0] in rest:  # Many data sets repeat it as a column.
             prompt = []
-        turns, images = _read_trl([*prompt, *rest], images)
+        messages = [*prompt, *rest]
+        turns, images = _read_trl(messages, images)
         untrained = len(prompt)
 
     texts, marks = _join_pieces(turns, len(images))
     history = [
-        {"role": role, "content": text, "trained": index >= untrained}
-        for index, ((role, _), text) in enumerate(zip(turns, texts, strict=True))
+        {"role": role, "content": text, "trained": index >= untrained and message.get("weight") != 0}
+        for index, ((role, _), text, message) in enumerate(zip(turns, texts, messages, strict=True))
     ]
+    if history and history[-1]["role"] == "assistant" and messages[-1].get("weight") == 0:
+        raise ValueError("its last reply has `weight` 0, but the last reply is always trained. Remove that exchange.")
     system = history.pop(0)["content"] if history and history[0]["role"] == "system" else fields.get("system")
     answer = history.pop()["content"] if history and history[-1]["role"] == "assistant" else None
     if not history or history[-1]["role"] != "user":
