@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -324,7 +325,7 @@ def test_a_run_that_is_told_not_to_resume_does_not(make_recipe, tmp_path):
 def test_overwriting_with_other_settings_starts_anew_and_a_refusal_deletes_nothing(make_recipe, tmp_path, monkeypatch):
     recipe, out = make_recipe("full"), tmp_path / "out"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(resumable_trainer, "save_final", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(resumable_trainer, "save_final", mock.Mock(side_effect=KeyboardInterrupt))
         run_recipe(recipe, ["--overwrite_output_dir"])
     assert run_recipe(recipe, ["--overwrite_output_dir", "--weight_decay", "0.1"])._initial_global_step == 0
     with pytest.raises(ValueError, match="holds a whole model"):
