@@ -28,7 +28,7 @@ class _Limits(NamedTuple):
     new_media: int  # The same for encoding. A CPU is fastest while one image's activations stay in its cache.
     step_cost: int  # What a step costs before its first token, counted in tokens.
     least_probability: float  # Of any draft. On a CPU, a lone row's step of several tokens costs 1.4 steps of one.
-    drafting_rows: int  # With more, widening every row's attention costs more than the drafts save.
+    drafting_rows: int  # With more, drafts save no time, since they widen every row's attention.
 
 
 _CPU_LIMITS = _Limits(max_rows=64, prompt_tokens=256, new_media=1, step_cost=40, least_probability=0.4, drafting_rows=8)
