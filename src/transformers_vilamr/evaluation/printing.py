@@ -49,7 +49,7 @@ def _run(run: ScoredRun) -> Iterator[RenderableType]:
     yield _estimates("", "%", dict(reversed(scores.figures.items())), decimals=2)
     if baseline := scores.majority_baseline:
         yield _text(f"Always answering '{baseline.answer:.40}' has an accuracy of {baseline.accuracy:.2f}.")
-    yield _text(f"{scores.unparsed} of {scores.total} rows have no readable answer, and count as wrong.")
+    yield _text(f"Rows with no readable answer, which count as wrong: {scores.unparsed} of {scores.total}.")
 
 
 def _comparison(comparison: Comparison) -> Iterator[RenderableType]:
