@@ -36,11 +36,6 @@ from transformers_vilamr.data.record import to_record
 from transformers_vilamr.evaluation import api
 
 
-@pytest.fixture
-def samples(shared_data):
-    return shared_data / "format-samples"
-
-
 def score(dataset, replies):
     """The scores of replies, given by id. A row that has none is answered rightly."""
     return api.score(

@@ -24,11 +24,6 @@ from transformers_vilamr.data.record import to_record
 from transformers_vilamr.data.sources import load_source, mix_sources
 
 
-@pytest.fixture
-def samples(shared_data):
-    return shared_data / "format-samples"
-
-
 def load_counting(name, source, **options):
     excluded = {}
     return load_source(name, source, on_excluded=excluded.update, **options), excluded
