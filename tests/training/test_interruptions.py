@@ -23,7 +23,7 @@ import transformers_vilamr as vilamr
 from tests import tiny
 from tests.training.runs import make_trainer, pooled_rows, weights
 from transformers_vilamr.building import loading, output
-from transformers_vilamr.training import resumable_trainer, resuming, saving
+from transformers_vilamr.training import resuming, saving
 from transformers_vilamr.training.feature_cache import FeatureCache
 from transformers_vilamr.training.recipe import run_recipe
 from transformers_vilamr.training.trainer import ViLaMRTrainer
@@ -325,7 +325,7 @@ def test_a_run_that_is_told_not_to_resume_does_not(make_recipe, tmp_path):
 def test_overwriting_with_other_settings_starts_anew_and_a_refusal_deletes_nothing(make_recipe, tmp_path, monkeypatch):
     recipe, out = make_recipe("full"), tmp_path / "out"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(resumable_trainer, "save_final", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("transformers_vilamr.training.trainer.save_final", mock.Mock(side_effect=KeyboardInterrupt))
         run_recipe(recipe, ["--overwrite_output_dir"])
     assert run_recipe(recipe, ["--overwrite_output_dir", "--weight_decay", "0.1"])._initial_global_step == 0
     with pytest.raises(ValueError, match="holds a whole model"):

@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor, 
 
 import transformers_vilamr as vilamr
 from tests import tiny
-from tests.hub_stand_in import hub_stand_in
+from tests.hub_stand_in import TOKEN, hub_stand_in
 from tests.training.runs import make_trainer
 
 RELOAD = """
@@ -145,6 +145,7 @@ def test_what_is_pushed_loads_without_the_local_folders(grafted, tmp_path, monke
             model.push_to_hub("tester/base")
             model = AutoModel.from_pretrained("tester/base")
         settings = {"push_to_hub": True, "hub_model_id": "tester/tuned", "save_strategy": "steps", "save_steps": 4}
+        settings["hub_token"] = TOKEN
         prompts = vilamr.Prompts(reason_choice="Think it through.")
         trainer = train(
             model,
@@ -155,6 +156,10 @@ def test_what_is_pushed_loads_without_the_local_folders(grafted, tmp_path, monke
             **settings,
         )
         trainer.push_to_hub(dataset_name="tester/puzzles")
+        saved = [path.read_bytes() for path in (tmp_path / "local/out").rglob("training_args.bin")]
+        assert trainer.args.hub_token == TOKEN
+        assert saved
+        assert not any(TOKEN.encode() in content for content in [*saved, *hub.repos["tester/tuned"].values()])
         shutil.rmtree(tmp_path / "local")
 
         assert_same(logits_of("tester/tuned"), tiny.logits(trainer.model, processor))

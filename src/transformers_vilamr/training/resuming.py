@@ -28,6 +28,15 @@ def last_checkpoint(output_dir: str | Path) -> Path | None:
     return next(filter(_is_finished, checkpoints(output_dir)), None)
 
 
+def resolve_checkpoint(requested: str | bool | None, output_dir: str) -> str | None:
+    """True stands for the last finished one. `Trainer` would take the last one, even if it is half written."""
+    if requested is not True:
+        return requested or None
+    if not (checkpoint := last_checkpoint(output_dir)):
+        raise ValueError(f"'{output_dir}' holds no checkpoint to resume from.")
+    return str(checkpoint)
+
+
 def remove_checkpoint(checkpoint: Path) -> None:
     """The state goes first, so that what an interruption leaves does not count as finished."""
     (checkpoint / TRAINER_STATE_NAME).unlink(missing_ok=True)

@@ -1,8 +1,8 @@
 """`ViLaMRTrainer`."""
 
 import contextlib
-import copy
 import dataclasses
+import functools
 import heapq
 from pathlib import Path
 from typing import Any
@@ -14,30 +14,26 @@ from huggingface_hub import ModelCard
 from peft import PeftConfig
 from peft.helpers import disable_input_dtype_casting
 from torch.utils.data import DataLoader, Sampler
-from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments, set_seed
+from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
+from trl import SFTTrainer
 
-from ..building.loading import load_model, load_processor
+from ..building.loading import load_processor
 from ..data.loading import load_examples
-from ..data.media_inputs import MediaProcessor, concatenate
+from ..data.media_inputs import concatenate
 from ..data.prompts import Prompts
-from ..generation import unpadded
 from ..generation.local import context_length, stop_token_ids
-from . import distributed, trainable
+from ..generation.unpadded import delegated_attention, without_adapters
+from . import distributed, preparation, resuming, trainable
 from .accuracy import generated_accuracy
-from .collator import RecordCollator
-from .configuration import ViLaMRTrainingConfig
-from .feature_cache import FeatureCache, default_directory
-from .frozen_towers import BatchImage, FrozenTowers, features_fingerprint
-from .labels import Labeller
+from .frozen_towers import BatchImage
 from .loss import PoolLosses, score_with_own_head, scoring_only
 from .model_card import build_model_card
 from .preflight import check_rows
-from .resumable_trainer import ResumableTrainer
-from .saving import AdapterSaver
+from .saving import AdapterSaver, save_final
 from .schedule import Schedule
 
 
-class ViLaMRTrainer(ResumableTrainer):
+class ViLaMRTrainer(SFTTrainer):
     """
     `trl.SFTTrainer` with the progressive curriculum, for a ViLaMR or another vision-language model.
 
@@ -52,7 +48,7 @@ class ViLaMRTrainer(ResumableTrainer):
         kwargs: The other arguments of `trl.SFTTrainer`, except `data_collator` and `formatting_func`.
     """
 
-    _tag_names = [*ResumableTrainer._tag_names, "vilamr"]
+    _tag_names = [*SFTTrainer._tag_names, "vilamr"]
 
     def __init__(
         self,
@@ -68,25 +64,21 @@ class ViLaMRTrainer(ResumableTrainer):
     ) -> None:
         if kwargs.get("data_collator") or kwargs.get("formatting_func"):
             raise ValueError("`ViLaMRTrainer` makes its own batches. To make yours, use `trl.SFTTrainer`.")
-        args = _as_our_config(args)
+        args = preparation.copy_config(args)
         if isinstance(model, str | Path):
-            set_seed(args.seed)
-            processing_class = processing_class or load_processor(model, trust_remote_code=args.trust_remote_code)
-            options = {"quantization_config": kwargs.pop("quantization_config", None), **(args.model_init_kwargs or {})}
-            options.setdefault("trust_remote_code", args.trust_remote_code)
-            model, args.model_init_kwargs = load_model(model, trainable=True, **options), None
+            quantization = kwargs.pop("quantization_config", None)
+            model, processing_class = preparation.load_named_model(model, processing_class, args, quantization)
         distributed.check_not_sharded(model)
         trainable.check_has_no_loose_adapter(model)
         if processing_class is None and not model.name_or_path:
             raise ValueError("Pass the processor that came with this model as `processing_class`.")
-        processor = processing_class or load_processor(model.name_or_path)
+        processor = processing_class or load_processor(model.name_or_path, trust_remote_code=args.trust_remote_code)
         has_adapter = peft_config is not None or is_peft_model(model)
         trainable.fill_in_learning_rates(args, has_adapter)
         args.max_length = args.max_length or context_length(model)
         args.remove_unused_columns = False
-        # These need logits for every position.
-        self._needs_logits = (
-            any(map(kwargs.get, ("compute_metrics", "compute_loss_func"))) or args.label_smoothing_factor
+        self._needs_logits = any(
+            (kwargs.get("compute_metrics"), kwargs.get("compute_loss_func"), args.label_smoothing_factor)
         )
 
         super().__init__(
@@ -94,43 +86,28 @@ class ViLaMRTrainer(ResumableTrainer):
             args,
             data_collator=list,  # Ours needs the model as TRL leaves it.
             train_dataset=load_examples(train_dataset),
-            eval_dataset=_load_eval_examples(eval_dataset),
+            eval_dataset=preparation.load_eval_examples(eval_dataset),
             processing_class=processor,
             peft_config=peft_config and trainable.confine_adapter(peft_config, model, args),
             **kwargs,
         )
-        # The Qwens say that they do not, and each batch would then count alike, whatever its number of tokens.
+        # The Qwens declare otherwise, and each batch would then count alike, whatever its number of tokens.
         self.model_accepts_loss_kwargs = True
         trainable.freeze_and_upcast(self.model, args, has_adapter)
-        self._inner = unpadded.without_adapters(self.model)
-        self._set_up_batches(prompts or Prompts.from_processor(processor))
+        self._inner = without_adapters(self.model)
+        self.data_collator, self._frozen_towers = preparation.build_input_pipeline(
+            self.model, processor, prompts or Prompts.from_processor(processor), self.args, self._needs_logits
+        )
+        generation_config = self._inner.generation_config
+        generation_config.eos_token_id = stop_token_ids(generation_config, self.data_collator.labeller.chat)
         self._set_up_schedule()
         distributed.check_launch(self.accelerator, self.args, self.schedule.data)
         if self.is_fsdp_enabled:
             distributed.choose_fsdp_units(self.accelerator.state.fsdp_plugin, self._inner, args.freeze_towers)
         self._pool_losses = {mode: PoolLosses(args.device) for mode in ("train", "eval")}
         self._adapter_saver = AdapterSaver(self.model, processor, Path(args.output_dir)) if has_adapter else None
-
-    def _set_up_batches(self, prompts: Prompts) -> None:
-        args, processor = self.args, self.processing_class
-        is_known = unpadded.is_known_family(self.model)
-        self.data_collator = RecordCollator(
-            labeller=Labeller(processor, prompts, args.plain_captions),
-            images=MediaProcessor(processor),
-            positions=unpadded.position_function(self._inner) if is_known else None,
-            packs=args.pack_rows and unpadded.can_run_unpadded(self.model) and not self._needs_logits,
-        )
-        generation_config = self._inner.generation_config
-        generation_config.eos_token_id = stop_token_ids(generation_config, self.data_collator.labeller.chat)
-
-        self._frozen_towers = None
-        if args.freeze_towers and is_known:
-            dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
-            if args.feature_cache_gb > 0:
-                directory = Path(args.feature_cache_dir or default_directory())
-                self.data_collator.cache = FeatureCache(directory, int(args.feature_cache_gb * 1e9))
-                self.data_collator.fingerprint = features_fingerprint(self._inner, processor, dtype)
-            self._frozen_towers = FrozenTowers(self._inner, self.data_collator.cache, dtype)
+        self._is_saving_checkpoint = False
+        self.dataset_name: str | None = None  # For the model card.
 
     def _set_up_schedule(self) -> None:
         args, collator = self.args, self.data_collator
@@ -138,7 +115,7 @@ class ViLaMRTrainer(ResumableTrainer):
         self._check_eval_rows(self.eval_dataset)
         self.schedule = Schedule(data, args)
         self.add_callback(self.schedule)
-        # A checkpoint would otherwise override the rates silently.
+        # What a resumed run must share with its checkpoint, which would otherwise override the rates silently.
         rates = {name: getattr(args, name) for name in ("learning_rate", "connector_learning_rate")}
         self.layout = self.schedule.layout() | rates
         seen_once = self.schedule.images_seen_once(args.per_device_train_batch_size)
@@ -170,10 +147,25 @@ class ViLaMRTrainer(ResumableTrainer):
         return optimizer
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
+        checkpoint = resuming.resolve_checkpoint(resume_from_checkpoint, self.args.output_dir)
+        self.check_can_train(checkpoint)
+        self._write_base()
         if self.args.world_size > 1 and not self.is_fsdp_enabled and self.model_wrapped is self.model:
             distributed.forget_evaluation_setup(self.model)
         self.accelerator.print(self.schedule.summary())
-        return super().train(resume_from_checkpoint, **kwargs)
+        return super().train(checkpoint, **kwargs)
+
+    def check_can_train(self, checkpoint: str | None) -> None:
+        """Refuse, before anything is written, a checkpoint of another run or a folder that cannot take the result."""
+        if checkpoint:
+            resuming.check_layout(Path(checkpoint), self.layout)
+        if self._adapter_saver:
+            self._adapter_saver.check_destination(Path(self.args.output_dir), self._is_pushed)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # Resumed from its final checkpoint, `Trainer` would take one step too many.
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         # Under autocast, PEFT would copy each layer's input to float32 only for it to be cast back.
@@ -216,7 +208,7 @@ class ViLaMRTrainer(ResumableTrainer):
         return self._prepare_input(concatenate([image.pixels or {} for image in images]))
 
     def _attention(self) -> contextlib.AbstractContextManager[None]:
-        return unpadded.delegated_attention(self._inner) if self.data_collator.packs else contextlib.nullcontext()
+        return delegated_attention(self._inner) if self.data_collator.packs else contextlib.nullcontext()
 
     @property
     def _mode(self) -> str:
@@ -230,11 +222,9 @@ class ViLaMRTrainer(ResumableTrainer):
         super().log(logs, start_time)
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
-        # A name picks one of the data sets that were loaded at the start.
-        if eval_dataset is not None and not (
-            isinstance(eval_dataset, str) and eval_dataset in (self.eval_dataset or ())
-        ):
-            eval_dataset = _load_eval_examples(eval_dataset)
+        known_names = list(self.eval_dataset) if isinstance(self.eval_dataset, dict) else []
+        if eval_dataset is not None and not (isinstance(eval_dataset, str) and eval_dataset in known_names):
+            eval_dataset = preparation.load_eval_examples(eval_dataset)
             self._check_eval_rows(eval_dataset)
         return super().evaluate(eval_dataset, *args, **kwargs)
 
@@ -245,16 +235,58 @@ class ViLaMRTrainer(ResumableTrainer):
             self._write_base()
         output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
         if self.args.eval_max_new_tokens and not self.args.plain_captions:
+            settings = {"max_new_tokens": self.args.eval_max_new_tokens, "metric": self.args.eval_metric}
             with distributed.unsharded(self.accelerator, self.model, self._inner):
-                scores = generated_accuracy(
-                    self.model,
-                    self.processing_class,
-                    dataloader.dataset,
-                    self.args.eval_max_new_tokens,
-                    self.args.eval_metric,
-                )
+                scores = generated_accuracy(self.model, self.processing_class, dataloader.dataset, **settings)
             output.metrics.update({f"{metric_key_prefix}_{name}": score for name, score in scores.items()})
         return output
+
+    @property
+    def _is_pushed(self) -> bool:
+        return self.hub_model_id is not None
+
+    def _write_base(self) -> None:
+        if self._adapter_saver and self.args.should_save:
+            self._adapter_saver.check_destination(Path(self.args.output_dir), self._is_pushed)
+            self._adapter_saver.write_base()
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        self._is_saving_checkpoint = True
+        try:
+            with resuming.saving_checkpoint(checkpoint, self.accelerator, self.args.should_save):
+                super()._save_checkpoint(model, trial)
+        finally:
+            self._is_saving_checkpoint = False
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # The state comes next, and marks every rank's files as written.
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, torch.Tensor] | None = None) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        save_as_trainer_does = functools.partial(super()._save, state_dict=state_dict)
+        if not self.args.should_save:
+            return
+        if self._is_saving_checkpoint:  # Never merged: resuming would load the whole model and skip the adapter.
+            save_as_trainer_does(str(folder))
+            resuming.save_layout(folder, self.layout)
+        else:
+            save_final(folder, save_as_trainer_does, self._adapter_saver, self._is_pushed, str(self._card(folder)))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        # An adapter whose base is on this disk is of no use on the Hub, and would later shadow the merged model.
+        if not (self._adapter_saver and self._adapter_saver.must_merge(is_pushed=True)):
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
+    ) -> None:
+        self.dataset_name = dataset_name or self.dataset_name
+        # TRL asks for one at each checkpoint, when the folder may still hold an earlier model.
+        if self.is_world_process_zero() and (self._is_pushed or not self._is_saving_checkpoint):
+            folder = Path(self.args.output_dir)
+            self._card(folder, [tags] if isinstance(tags, str) else tags).save(folder / "README.md")
 
     def _card(self, folder: Path, tags: list[str] | None = None) -> ModelCard:
         return build_model_card(
@@ -266,19 +298,3 @@ class ViLaMRTrainer(ResumableTrainer):
             tags=[*self._tag_names, *(tags or [])],
             has_adapter=self._adapter_saver is not None,
         )
-
-
-def _as_our_config(args: TrainingArguments | None) -> ViLaMRTrainingConfig:
-    """A copy, since the trainer fills in what depends on the model."""
-    if args is None or isinstance(args, ViLaMRTrainingConfig):
-        return copy.copy(args) or ViLaMRTrainingConfig()
-    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.init}
-    return ViLaMRTrainingConfig(
-        **{name: value for name, value in given.items() if "gradient_checkpointing" not in name}
-    )
-
-
-def _load_eval_examples(source: Any) -> Any:
-    if isinstance(source, dict):
-        return {name: load_examples(dataset) for name, dataset in source.items()}
-    return None if source is None else load_examples(source)

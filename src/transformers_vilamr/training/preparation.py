@@ -1,0 +1,82 @@
+"""What `ViLaMRTrainer` makes of its arguments."""
+
+import copy
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments, set_seed
+
+from ..building.loading import load_model, load_processor
+from ..data.loading import load_examples
+from ..data.media_inputs import MediaProcessor
+from ..data.prompts import Prompts
+from ..generation.unpadded import can_run_unpadded, is_known_family, position_function, without_adapters
+from .collator import RecordCollator
+from .configuration import ViLaMRTrainingConfig
+from .feature_cache import FeatureCache, default_directory
+from .frozen_towers import FrozenTowers, features_fingerprint
+from .labels import Labeller
+
+
+class _UnsavedToken(str):
+    """Pickles as None. `Trainer` pickles its settings into training_args.bin, which it also pushes to the Hub."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()
+
+
+def copy_config(args: TrainingArguments | None) -> ViLaMRTrainingConfig:
+    """A copy, since the trainer fills in what depends on the model."""
+    if args is None:
+        return ViLaMRTrainingConfig()
+    if isinstance(args, ViLaMRTrainingConfig):
+        config = copy.copy(args)
+    else:
+        # The `gradient_checkpointing` fields are old names, whose values `args` has already passed on to the new ones.
+        names = [field.name for field in dataclasses.fields(args) if field.init]
+        config = ViLaMRTrainingConfig(
+            **{name: getattr(args, name) for name in names if not name.startswith("gradient_checkpointing")}
+        )
+    config.hub_token = args.hub_token and _UnsavedToken(args.hub_token)
+    return config
+
+
+def load_named_model(
+    name: str | Path, processor: ProcessorMixin | None, args: ViLaMRTrainingConfig, quantization_config: Any
+) -> tuple[PreTrainedModel, ProcessorMixin]:
+    """It uses up `args.model_init_kwargs`, about which TRL would warn beside a loaded model."""
+    set_seed(args.seed)
+    options = {"quantization_config": quantization_config, "trust_remote_code": args.trust_remote_code}
+    options |= args.model_init_kwargs or {}
+    args.model_init_kwargs = None
+    processor = processor or load_processor(name, options.get("revision"), options["trust_remote_code"])
+    return load_model(name, trainable=True, **options), processor
+
+
+def load_eval_examples(source: Any) -> Any:
+    if isinstance(source, dict):
+        return {name: load_examples(dataset) for name, dataset in source.items()}
+    return None if source is None else load_examples(source)
+
+
+def build_input_pipeline(
+    model: PreTrainedModel, processor: ProcessorMixin, prompts: Prompts, args: ViLaMRTrainingConfig, needs_logits: bool
+) -> tuple[RecordCollator, FrozenTowers | None]:
+    """The collator and, where the towers can run ahead of the forward pass, what turns its images into features."""
+    inner, is_known = without_adapters(model), is_known_family(model)
+    collator = RecordCollator(
+        labeller=Labeller(processor, prompts, args.plain_captions),
+        images=MediaProcessor(processor),
+        positions=position_function(inner) if is_known else None,
+        packs=args.pack_rows and can_run_unpadded(model) and not needs_logits,
+    )
+    if not (args.freeze_towers and is_known):
+        return collator, None
+    dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+    if args.feature_cache_gb > 0:
+        directory = Path(args.feature_cache_dir or default_directory())
+        collator.cache = FeatureCache(directory, int(args.feature_cache_gb * 1e9))
+        collator.fingerprint = features_fingerprint(inner, processor, dtype)
+    return collator, FrozenTowers(inner, collator.cache, dtype)
