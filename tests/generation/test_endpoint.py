@@ -19,7 +19,7 @@ from tests import tiny
 from tests.generation import mock_endpoint as mock
 from tests.generation.mock_endpoint import completion, echo, failure, last_text
 from transformers_vilamr import EndpointFatalError, EndpointRowError, media
-from transformers_vilamr.generation.endpoint_backend import EndpointBackend
+from transformers_vilamr.generation.endpoint.backend import EndpointBackend
 from transformers_vilamr.generation.turns import Turn, TurnQueue
 
 KEY = "sk-not-a-real-key-0123456789"

@@ -13,12 +13,12 @@ import pyarrow.parquet as pq
 
 from ..data.loading import FEATURES
 from ..data.writing import replacing
-from ..generation.endpoint_images import to_image_file
+from ..generation.endpoint.images import to_image_file
 from ..media.files import MediaSource, open_file
 from ..media.metadata import without_metadata
 from . import folder as files
 from .leaks import Leak
-from .rows import NOTE_COLUMNS, Row
+from .rows import NOTE_COLUMNS, Exit, Row
 from .summary import CurationSummary
 
 _NOTES = {column: kind for columns in NOTE_COLUMNS.values() for column, kind in columns.items()}
@@ -56,7 +56,8 @@ def write_rows(
                     line = {"id": row.record["id"], **dataclasses.asdict(leak), "removed": leak.removes}
                     _write_line(lists[files.LEAKS], line)
                 if row.exit:
-                    _write_line(lists[files.DROPPED if row.status == "dropped" else files.FAILED], _explained(row))
+                    line = _explained(row, row.exit)
+                    _write_line(lists[files.DROPPED if row.status == "dropped" else files.FAILED], line)
                 else:
                     yield _cells(row) | ({} if keep_descriptions else {"description": None})
 
@@ -72,7 +73,8 @@ def _cells(row: Row) -> dict[str, Any]:
 
 def _image_file(source: MediaSource) -> bytes:
     """The folder is made to be published, and a photo's tags may say where its owner lives."""
-    return (without_metadata(source) or to_image_file(source))[0]
+    bare = without_metadata(source)
+    return bare.content if bare else to_image_file(source)[0]
 
 
 def _clip_file(source: MediaSource) -> bytes:
@@ -93,11 +95,10 @@ def _in_groups(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]
         yield group
 
 
-def _explained(row: Row) -> dict[str, Any]:
-    assert row.exit
+def _explained(row: Row, outcome: Exit) -> dict[str, Any]:
     record = row.record
-    line: dict[str, Any] = {"id": record["id"], "reason": row.exit.reason}
-    line |= {"detail": row.exit.detail, "reply": row.exit.reply}
+    line: dict[str, Any] = {"id": record["id"], "reason": outcome.reason}
+    line |= {"detail": outcome.detail, "reply": outcome.reply}
     line |= {field: record.get(field) for field in ("source", "question", "choices", "answer", "rationale")}
     return {name: value for name, value in (line | row.note_cells()).items() if value not in (None, "", [])}
 

@@ -18,8 +18,9 @@ from .unpadded import can_run_unpadded
 def open_backend(
     model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None, batch_size: int | None, options: dict[str, Any]
 ) -> contextlib.AbstractContextManager[Backend]:
+    """`options` are fields of `GenerationConfig`. Inside, a local model is in evaluation mode."""
     if isinstance(model, Endpoint):
-        from .endpoint_backend import EndpointBackend  # A local model does not pay for importing `openai`.
+        from .endpoint.backend import EndpointBackend  # A local model does not pay for importing `openai`.
 
         return contextlib.closing(EndpointBackend(model, options, batch_size))
     return _open_local_backend(model, processor, batch_size, options)

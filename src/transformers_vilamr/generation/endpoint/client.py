@@ -1,6 +1,6 @@
 """One turn through an endpoint: the cache, the call, and the checks on what comes back."""
 
-import hashlib
+import contextlib
 import json
 import threading
 from pathlib import Path
@@ -8,14 +8,14 @@ from typing import Any
 
 import httpx2
 import openai
-from pydantic import ValidationError
 from transformers import logging
 
-from ..data.messages import media_parts
-from .endpoint import Endpoint, EndpointError, EndpointFatalError, EndpointInternalError, EndpointRowError, read_api_key
-from .endpoint_requests import Request, plain_request, sampling_fields, to_request, without_media
-from .endpoint_responses import Response, is_out_of_credit, to_completion, to_response
-from .turns import Completion, Turn
+from ...data.messages import media_parts
+from ..turns import Completion, Turn
+from . import Endpoint, EndpointError, EndpointFatalError, EndpointInternalError, EndpointRowError, read_api_key
+from .cache import ResponseCache
+from .requests import Request, plain_request, sampling_fields, to_request, without_media
+from .responses import Response, is_out_of_credit, to_completion, to_response
 
 logger = logging.get_logger(__name__)
 
@@ -100,48 +100,20 @@ class EndpointClient:
         """Servers drop media that their model cannot take, and answer all the same. Only the token count shows it."""
         with self._probe_lock:
             if kind not in self._reads_media:
-                count = response.prompt_tokens
-                bare_count = count and self._prompt_tokens(without_media(request, kind, self._endpoint))
-                if not bare_count:
-                    logger.warning_once(
-                        f"The endpoint gave no token count, so it may be ignoring the {kind} unnoticed."
-                    )
-                self._reads_media[kind] = not (count and bare_count) or count > bare_count
+                self._reads_media[kind] = self._seems_to_read(kind, request, response.prompt_tokens)
         if not self._reads_media[kind]:
             raise EndpointFatalError(
                 f"the endpoint ignores the {kind}: the prompt has as many tokens without it. Choose a model that takes "
                 f"{kind}, or pass `verify_media=False` if this server does not count such tokens."
             )
 
-    def _prompt_tokens(self, probe: Request) -> int | None:
-        try:
-            return self._send(probe).prompt_tokens
-        except (EndpointRowError, EndpointInternalError):  # A refused probe is no reason to discard paid replies.
-            return None
-
-
-class ResponseCache:
-    """A file for each good response, named by a digest of the whole request, media included."""
-
-    def __init__(self, folder: Path, url: str) -> None:
-        self._folder, self._url = folder.expanduser(), url.rstrip("/")
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ValueError(f"`cache_dir` '{folder}' cannot be made a folder: {error.strerror}.") from error
-
-    def get(self, request: Request) -> Response | None:
-        try:
-            return Response.model_validate_json(self._path(request).read_bytes())
-        except (FileNotFoundError, ValidationError):  # A run that was killed may have left half a file.
-            return None
-
-    def put(self, request: Request, response: Response) -> None:
-        self._path(request).write_text(response.model_dump_json(exclude_none=True), encoding="utf-8")
-
-    def _path(self, request: Request) -> Path:
-        digest = hashlib.sha256(json.dumps([self._url, request], sort_keys=True).encode())
-        return self._folder / f"{digest.hexdigest()}.json"
+    def _seems_to_read(self, kind: str, request: Request, prompt_tokens: int | None) -> bool:
+        # A refused probe is no reason to discard paid replies.
+        with contextlib.suppress(EndpointRowError, EndpointInternalError):
+            if prompt_tokens and (bare := self._send(without_media(request, kind, self._endpoint)).prompt_tokens):
+                return prompt_tokens > bare
+        logger.warning_once(f"The endpoint gave no token count, so it may be ignoring the {kind} unnoticed.")
+        return True
 
 
 def _forbid_retry_without_credit(response: httpx2.Response) -> None:

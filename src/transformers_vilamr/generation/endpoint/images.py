@@ -4,8 +4,8 @@ import io
 import threading
 from typing import Any
 
-from .. import media
-from ..media.metadata import without_metadata
+from ... import media
+from ...media.metadata import without_metadata
 
 # Hosted APIs refuse much larger ones.
 _LARGEST_FILE_BYTES = 3_000_000

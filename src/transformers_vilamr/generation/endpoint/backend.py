@@ -4,12 +4,12 @@ import threading
 from queue import SimpleQueue
 from typing import Any
 
-from .. import media
-from ..data.messages import media_parts
-from ..data.tokenization import Message
-from .endpoint import Endpoint, EndpointInternalError, EndpointRowError
-from .endpoint_client import EndpointClient
-from .turns import Completion, Turn, TurnQueue
+from ... import media
+from ...data.messages import media_parts
+from ...data.tokenization import Message
+from ..turns import Completion, Turn, TurnQueue
+from . import Endpoint, EndpointInternalError, EndpointRowError
+from .client import EndpointClient
 
 Outcomes = SimpleQueue[tuple[Turn, Completion | Exception]]
 

@@ -5,8 +5,8 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 from transformers import logging
 
-from .endpoint import EndpointError, EndpointFatalError, EndpointInternalError, EndpointRowError
-from .turns import Completion, FinishReason, Turn
+from ..turns import Completion, FinishReason, Turn
+from . import EndpointError, EndpointFatalError, EndpointInternalError, EndpointRowError
 
 logger = logging.get_logger(__name__)
 
@@ -87,8 +87,8 @@ def to_completion(response: Response, turn: Turn) -> Completion:
 
     if not text and is_cut_off:
         raise EndpointRowError(
-            f"the reply reached its limit of {turn.max_new_tokens} tokens with no text, as when hidden reasoning uses "
-            "them up. Raise `max_new_tokens` or `max_description_tokens`."
+            f"the reply reached its limit on new tokens ({turn.max_new_tokens}) with no text, as when hidden reasoning "
+            "uses them up. Raise `max_new_tokens` or `max_description_tokens`."
         )
     if not text:
         raise EndpointRowError("the endpoint's reply has no text.")

@@ -6,12 +6,12 @@ from typing import Any
 
 import soundfile
 
-from .. import media
-from ..data.messages import Part
-from ..data.tokenization import Message
-from .endpoint import Endpoint
-from .endpoint_images import to_image_file
-from .turns import Turn
+from ... import media
+from ...data.messages import Part
+from ...data.tokenization import Message
+from ..turns import Turn
+from . import Endpoint
+from .images import to_image_file
 
 Request = dict[str, Any]
 
