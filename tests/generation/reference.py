@@ -20,7 +20,8 @@ def plain_call(model, processor, messages, max_new_tokens, **options):
         for message in messages
     ]
     inputs = tiny.encode(processor, decoded).to(model.device)
-    output = model.generate(**inputs, **{"max_new_tokens": max_new_tokens, "do_sample": False} | options)
+    options = {"max_new_tokens": max_new_tokens, "do_sample": False} | options
+    output = model.generate(**inputs, tokenizer=processor.tokenizer, **options)
     ids = output[0, inputs["input_ids"].shape[1] :].tolist()
     stop = model.generation_config.eos_token_id
     stopped = ids[-1] in (stop if isinstance(stop, list) else [stop])

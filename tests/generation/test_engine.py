@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -9,6 +11,8 @@ from tests.generation.reference import mixed_examples, outcomes, plain_reply
 from transformers_vilamr.generation.drafts import Drafter
 from transformers_vilamr.generation.engine import Engine
 from transformers_vilamr.generation.plain import PlainBackend
+from transformers_vilamr.generation.rows import Row
+from transformers_vilamr.generation.sampling import TokenChooser
 from transformers_vilamr.hardware import default_device
 
 LIMITS = {"max_new_tokens": 12, "max_description_tokens": 10}
@@ -160,6 +164,36 @@ def test_running_out_of_memory_halves_the_batch_and_loses_nothing(assembled, opt
     assert next(calls) > 6
 
 
+def test_a_row_that_runs_out_of_memory_as_it_joins_is_not_lost(assembled, monkeypatch):
+    examples = [{"question": f"{number}?"} for number in range(4)]
+    expected = vilamr.generate(*assembled, examples, "direct", **LIMITS)
+    calls = iter(range(10))
+
+    def fail_once(*arguments):
+        if next(calls) == 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return Row(*arguments)
+
+    monkeypatch.setattr("transformers_vilamr.generation.engine.Row", fail_once)
+    assert vilamr.generate(*assembled, examples, "direct", **LIMITS) == expected
+
+
+def test_a_generated_placeholder_is_not_taken_for_an_image_even_after_starting_over(assembled, monkeypatch):
+    model, processor = assembled
+    placeholder, [word] = model.config.image_token_id, processor.tokenizer.encode(" square")
+    errors = [torch.OutOfMemoryError("CUDA out of memory.")]
+
+    def choose(_, logits, histories, generators):
+        if len(histories) == 4 and errors:
+            raise errors.pop()
+        return [word if ids[-1] in (placeholder, word) else placeholder for ids in histories]
+
+    monkeypatch.setattr(TokenChooser, "choose", choose)
+    examples = [{"images": [tiny.image(seed)], "question": "Why?"} for seed in range(4)]
+    replies = vilamr.generate(model, processor, examples, "direct", temperature=1.0, **LIMITS)
+    assert [reply.text.count("square") for reply in replies] == [11] * 4 and not errors
+
+
 def test_little_free_memory_makes_the_batch_small(assembled, monkeypatch):
     model, processor = assembled
     expected = vilamr.generate(model, processor, mixed_examples(), "cod", **LIMITS)
@@ -185,3 +219,12 @@ def test_an_unknown_family_gets_the_plain_path(stock_models, monkeypatch, family
     folder = stock_models(family)
     model = stopping_early(AutoModelForMultimodalLM.from_pretrained(folder))
     assert_equals_plain_generate(model, AutoProcessor.from_pretrained(folder), "cod", batch_size=4)
+
+
+def test_stop_strings_end_each_row_by_itself(assembled):
+    model, processor = assembled
+    whole = vilamr.generate(model.to(default_device()), processor, mixed_examples(), "direct", **LIMITS)
+    stop = max(re.findall("[a-z]+", whole[0].text[:12]), key=len)
+    replies = assert_equals_plain_generate(model, processor, "direct", stop_strings=stop)
+    assert [reply.finish_reason for reply in replies] == ["stop" if stop in each.text else "length" for each in whole]
+    assert replies[0].new_tokens < max(reply.new_tokens for reply in replies)

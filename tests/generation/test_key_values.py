@@ -28,3 +28,12 @@ def test_a_step_of_uneven_rows_equals_causal_attention_over_each_row(dtype, tole
     whole = [F.scaled_dot_product_attention(*(part.float() for part in row), **options) for row in rows]
     expected = torch.cat([row[:, :, prompt:] for row, prompt in zip(whole, prompts, strict=True)], dim=2)
     torch.testing.assert_close(output.float(), expected.transpose(1, 2), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("shapes", [[(64, 100), (1, 6400)], [(1, 6400), (64, 100)]])
+def test_many_short_rows_and_a_long_one_in_turn_do_not_multiply_the_cache(shapes):
+    cache, like = KeyValueCache(), torch.zeros(1, 1, 1)
+    cache.layer(0, like, *shapes[0])[:, 0, :, :100] = 1
+    storage = cache.layer(0, like, *shapes[1])
+    assert storage[0].numel() < 2 * 6400
+    assert storage[:, 0, :, :100].all()

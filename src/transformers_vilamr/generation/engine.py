@@ -40,6 +40,8 @@ _CACHE_SHARE_OF_MEMORY = 0.6
 
 
 class Engine:
+    """The `Backend` for models that can run unpadded. A step is one forward pass over all running rows."""
+
     def __init__(self, local: LocalModel, batch_size: int | None = None) -> None:
         self.local = local
         self.model = local.model
@@ -81,7 +83,7 @@ class Engine:
 
     def _admit(self, queue: TurnQueue) -> None:
         # A placeholder that a model generated would be mistaken for part of a new row's image.
-        if any(row.ids[-1] in self.placeholders for row in self.running):
+        if any(self.placeholders.intersection(row.ids[row.num_cached :]) for row in self.running):
             return
         prompt_tokens, new_media = self.limits.prompt_tokens, self.limits.new_media
         while len(self.running) < self.max_rows and prompt_tokens > 0 and new_media > 0:
@@ -92,14 +94,17 @@ class Engine:
                     self.waiting.append(Row(turn, self.local))
                 except ValueError as error:
                     raise ValueError(f"{turn.row_name}: {error}") from None
+                except RuntimeError:  # If memory ran out, the run goes on, and must not be without this turn.
+                    queue.put_back([turn])
+                    raise
             longest = max(row.max_length for row in (self.waiting[0], *self.running))
             if self.running and (len(self.running) + 1) * longest > self.cache_tokens:
                 return
             row = self.waiting.popleft()
             self.running.append(row)
             if row.context and row.reusable:
-                self.cache.restore(len(self.running) - 1, row.context.snapshot, row.reusable)
                 row.num_cached = row.reusable
+                self.cache.restore(row.context.snapshot, [other.num_cached for other in self.running])
             row.context = row.turn.context = None  # The last follow-up to start frees the snapshot.
             if self.drafter:
                 self.drafter.learn(row.ids[: row.prompt_length], row.num_cached, generated=False)

@@ -28,26 +28,33 @@ class KeyValueCache:
         self._layers: dict[int, torch.Tensor] = {}  # (2, slots, heads, tokens, head size)
 
     def layer(self, index: int, like: torch.Tensor, slots: int, tokens: int) -> torch.Tensor:
-        """The layer's storage, with room for this many slots and tokens. `like` is (..., heads, tokens, head size)."""
+        """
+        The layer's storage, with room for this many slots and tokens. `like` is (..., heads, tokens, head size).
+
+        What lies beyond them may be dropped. Otherwise one long row would lengthen every slot for good.
+        """
         old = self._layers.get(index)
         old_slots, old_tokens = (0, 0) if old is None else (old.shape[1], old.shape[3])
         if old is not None and slots <= old_slots and tokens <= old_tokens:
             return old
-        slots = old_slots if slots <= old_slots else slots + slots // 4
-        tokens = max(old_tokens, _rounded_up(tokens, _GROWTH))
+        with_spares = slots + slots // 4
+        new_slots = with_spares if slots > old_slots else min(with_spares, old_slots)
         # Zeros, since a masked-out NaN would still poison the softmax.
-        new = like.new_zeros(2, slots, like.shape[-3], tokens, like.shape[-1])
+        new = like.new_zeros(2, new_slots, like.shape[-3], _rounded_up(tokens, _GROWTH), like.shape[-1])
         if old is not None:
-            new[:, :old_slots, :, :old_tokens] = old
+            slots, tokens = min(slots, old_slots), min(tokens, old_tokens)
+            new[:, :slots, :, :tokens] = old[:, :slots, :, :tokens]
         self._layers[index] = new
         return new
 
     def save(self, slot: int, tokens: int) -> Snapshot:
         return [layer[:, slot, :, :tokens].clone() for layer in self._layers.values()]
 
-    def restore(self, slot: int, snapshot: Snapshot, tokens: int) -> None:
+    def restore(self, snapshot: Snapshot, lengths: Sequence[int]) -> None:
+        """Fill the last slot in use. `lengths` gives the tokens that each slot is to hold."""
+        slot, tokens = len(lengths) - 1, lengths[-1]
         for index, saved in enumerate(snapshot):
-            self.layer(index, saved, slot + 1, tokens)[:, slot, :, :tokens] = saved[:, :, :tokens]
+            self.layer(index, saved, len(lengths), max(lengths))[:, slot, :, :tokens] = saved[:, :, :tokens]
 
     def move(self, source: int, target: int, tokens: int) -> None:
         for layer in self._layers.values():

@@ -47,7 +47,12 @@ class _PackedForward:
         return functools.partial, (nn.Linear.forward, self._layer)
 
     def _without_onednn(self, input: torch.Tensor) -> torch.Tensor:
-        """For one token, PyTorch's own kernel is as fast, and needs no setting up."""
+        """
+        For one token, PyTorch's own kernel is as fast, and needs no setting up.
+
+        Only this process-wide switch selects it: `torch.mv` goes to oneDNN too. Meanwhile another thread may get a
+        slower kernel. The switch was on, or this layer would not have been packed.
+        """
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         try:
             return nn.Linear.forward(self._layer, input)

@@ -1,6 +1,8 @@
 """The back end for what the engine cannot run: Transformers' own `generate` on left-padded batches."""
 
+import bisect
 import copy
+import dataclasses
 
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
@@ -72,15 +74,27 @@ class PlainBackend:
             return_dict_in_generate=True,
         )
         with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
-            torch.manual_seed(batch[0].seed)
+            if config.do_sample:  # Seeding reaches every device, also those whose state is not put back.
+                torch.manual_seed(batch[0].seed)
             output = model.generate(**inputs, generation_config=config, tokenizer=local.chat.tokenizer)
 
         logprobs = None
         if config.output_logits:
             beams = getattr(output, "beam_indices", None)
             logprobs = model.compute_transition_scores(output.sequences, output.logits, beams, normalize_logits=True)
-        completions = []
-        for row, ids in enumerate(output.sequences[:, prompt_length:].tolist()):
-            end = next((index + 1 for index, token in enumerate(ids) if token in config.eos_token_id), len(ids))
-            completions.append(local.completion(ids[:end], None if logprobs is None else logprobs[row].tolist()))
-        return completions
+        return [
+            self._completion(ids, None if logprobs is None else logprobs[row].tolist())
+            for row, ids in enumerate(output.sequences[:, prompt_length:].tolist())
+        ]
+
+    def _completion(self, ids: list[int], logprobs: list[float] | None) -> Completion:
+        """Without the padding that follows a stop token or a stop string."""
+        if not self._has_stopped(ids):
+            return self.local.completion(ids, logprobs)
+        end = bisect.bisect_left(range(len(ids)), True, key=lambda length: self._has_stopped(ids[:length]))
+        return dataclasses.replace(self.local.completion(ids[:end], logprobs), finish_reason="stop")
+
+    def _has_stopped(self, ids: list[int]) -> bool:
+        config, text = self.local.config, self.local.chat.tokenizer.decode(ids)
+        stop_strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or []
+        return any(token in config.eos_token_id for token in ids) or any(stop in text for stop in stop_strings)

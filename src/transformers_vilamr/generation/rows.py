@@ -2,12 +2,13 @@
 
 import dataclasses
 import random
+from typing import NamedTuple
 
 import torch
 
 from .. import media
 from ..data.media_inputs import PreparedMedium, Tensors, concatenate
-from ..data.messages import media_parts
+from ..data.messages import Part, media_parts
 from ..data.tokenization import common_prefix_length
 from .key_values import Snapshot
 from .local import LocalModel
@@ -25,39 +26,30 @@ class Context:
     media: dict[str, PreparedMedium]
 
 
+class _Shown(NamedTuple):
+    """A medium in a chat."""
+
+    placeholder: str
+    key: str
+
+
 class Row:
     def __init__(self, turn: Turn, local: LocalModel) -> None:
         self.turn = turn
         self.context = turn.context if isinstance(turn.context, Context) else None
         self.media = dict(self.context.media) if self.context else {}
 
-        text = local.chat.render(turn.messages, add_generation_prompt=True)
-        keys: list[tuple[str, str]] = []
-        for part in media_parts(turn.messages):
-            key = media.content_key(part[part["type"]])
-            if key not in self.media:
-                self.media[key] = local.media.prepare(part)
-            keys.append((local.media.placeholder(part["type"]), key))
-        for placeholder in {placeholder for placeholder, _ in keys}:
-            texts = [self.media[key].text for its_placeholder, key in keys if its_placeholder == placeholder]
-            text = local.chat.expand(text, placeholder, texts)
-
-        self.ids = local.chat.tokenize(text)
+        shown = [self._prepare(part, local) for part in media_parts(turn.messages)]
+        self.ids = self._tokenize(shown, local)
         self.prompt_length = len(self.ids)
         self.max_length = self.prompt_length + local.room_for_reply(self.prompt_length, turn.max_new_tokens)
         self._prompt_identity: list[int | str] = list(self.ids)
         self._media_starts: list[tuple[int, str]] = []
-        end = 0
-        for placeholder, key in keys:
-            token = local.chat.tokenizer.convert_tokens_to_ids(placeholder)
-            self._media_starts.append((self.ids.index(token, end), key))
-            for _ in range(self.media[key].text.count(placeholder)):
-                end = self.ids.index(token, end) + 1
-                self._prompt_identity[end - 1] = key
+        self._locate(shown, local)
 
-        self._positions = position_function(local.model)(
-            self.ids, concatenate([self.media[key].grid for _, key in keys])
-        )
+        grids = concatenate([self.media[key].grid for _, key in shown])
+        self._positions = position_function(local.model)(self.ids, grids)
+        # A Qwen's image has fewer positions than tokens.
         self._position_shift = int(self._positions.max()) + 1 - self.prompt_length
 
         # At least the last token is read again, for its logits. It is never a medium's.
@@ -66,6 +58,29 @@ class Row:
         self.logprobs: list[float] = []
         self.generator = random.Random(turn.seed)
         self.streamed_text = ""
+
+    def _prepare(self, part: Part, local: LocalModel) -> _Shown:
+        key = media.content_key(part[part["type"]])
+        if key not in self.media:
+            self.media[key] = local.media.prepare(part)
+        return _Shown(local.media.placeholder(part["type"]), key)
+
+    def _tokenize(self, shown: list[_Shown], local: LocalModel) -> list[int]:
+        text = local.chat.render(self.turn.messages, add_generation_prompt=True)
+        for placeholder in {medium.placeholder for medium in shown}:
+            texts = [self.media[medium.key].text for medium in shown if medium.placeholder == placeholder]
+            text = local.chat.expand(text, placeholder, texts)
+        return local.chat.tokenize(text)
+
+    def _locate(self, shown: list[_Shown], local: LocalModel) -> None:
+        """Note where each medium starts, and put its key in place of its placeholders in the prompt's identity."""
+        end = 0
+        for placeholder, key in shown:
+            token = local.chat.tokenizer.convert_tokens_to_ids(placeholder)
+            self._media_starts.append((self.ids.index(token, end), key))
+            for _ in range(self.media[key].text.count(placeholder)):
+                end = self.ids.index(token, end) + 1
+                self._prompt_identity[end - 1] = key
 
     @property
     def generated(self) -> list[int]:
@@ -79,11 +94,9 @@ class Row:
         start, stop = self.num_cached, self.num_cached + count
         beyond_prompt = torch.arange(max(start, self.prompt_length), max(stop, self.prompt_length))
         beyond_prompt = (beyond_prompt + self._position_shift).expand(len(self._positions), -1)
-        return (
-            beyond_prompt
-            if start >= self.prompt_length
-            else torch.cat([self._positions[:, start:stop], beyond_prompt], 1)
-        )
+        if start >= self.prompt_length:
+            return beyond_prompt
+        return torch.cat([self._positions[:, start:stop], beyond_prompt], dim=1)
 
     def to_context(self, snapshot: Snapshot) -> Context:
         return Context([*self._prompt_identity, *self.generated][: self.num_cached], snapshot, self.media)

@@ -16,14 +16,17 @@ from transformers import (
 
 _APPLIED = {"do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "suppress_tokens"}
 _WITHOUT_EFFECT_ON_TOKENS = {
-    *("bos_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens", "use_cache"),
-    *(
-        "cache_implementation",
-        "transformers_version",
-        "_from_model_config",
-        "output_attentions",
-        "output_hidden_states",
-    ),
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "max_length",
+    "max_new_tokens",
+    "use_cache",
+    "cache_implementation",
+    "output_attentions",
+    "output_hidden_states",
+    "transformers_version",
+    "_from_model_config",
 }
 
 
@@ -35,6 +38,8 @@ def is_supported(config: GenerationConfig) -> bool:
 
 
 class TokenChooser:
+    """Each row draws from a generator of its own, so its sample does not depend on the other rows."""
+
     def __init__(self, config: GenerationConfig) -> None:
         self._samples = bool(config.do_sample)
         self._suppressed = list(config.suppress_tokens or [])
