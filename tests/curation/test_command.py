@@ -74,6 +74,12 @@ def test_another_describer_does_not_get_the_key(command, server, data):
     assert "describe" not in server.calls()
 
 
+def test_a_describer_on_an_endpoint_of_its_own_takes_a_timeout(server, data, out):
+    describer = ["--describer-endpoint", server.url, "--describer-model", "eyes", "--timeout", "30"]
+    shown = vilamr_command("curate", data, "--output", out, "--step", "describe", "--limit", "1", *describer)
+    assert shown.startswith("1 row of 6: 1 kept")
+
+
 def test_a_run_that_keeps_nothing_is_an_error(command, server, data):
     server.respond = lambda request: completion("Hard to say.")
     with pytest.raises(ValueError, match="No row was kept"):

@@ -185,15 +185,17 @@ def test_a_limit_takes_from_all_sources_alike(run, out):
     assert collections.Counter(row["source"] for row in kept(out).values()) == {"a": 2, "b": 1, "c": 1}
 
 
-def test_only_its_own_folder_is_written_to(run, out):
+def test_only_its_own_folder_is_written_to(run, out, monkeypatch):
     out.mkdir()
     (out / "README.md").write_text("Mine.")
     with pytest.raises(FileExistsError, match="neither empty nor"):
         run()
     (out / "README.md").unlink()
     run(steps="group")
-    with pytest.raises(ValueError, match="its own input"):
-        run(out / "train.parquet")
+    monkeypatch.setenv("HOME", str(out.parent))
+    for inputs in [{"examples": out / "train.parquet"}, {"examples": "~/out"}, {"leak_check": [out]}]:
+        with pytest.raises(ValueError, match="its own input"):
+            run(**inputs)
     for text, message in [(json.dumps({"format_version": 99, "runs": 1}), "format 99"), ("{", "damaged")]:
         (out / folder.MANIFEST).write_text(text)
         with pytest.raises(ValueError, match=message):

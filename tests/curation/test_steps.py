@@ -12,6 +12,7 @@ from tests.curation.scripted import STEPS, field, kept, listed, rows, scores, sc
 from tests.generation import mock_endpoint as mock
 from tests.training.runs import make_trainer, record_batches
 from transformers_vilamr import media
+from transformers_vilamr.curation.prompts import verify_messages
 from transformers_vilamr.curation.replies import InvalidReply, read_rewrite, read_scores, read_task_type, visible_text
 from transformers_vilamr.curation.task_types import MEANINGS
 from transformers_vilamr.data.record import to_record
@@ -126,6 +127,13 @@ def test_only_a_describer_or_a_verifier_that_is_told_to_sees_images(run, server,
 
     run(steps="verify", verify_with_image=True)
     assert seen() == {("verify", "mock")}
+
+
+def test_the_verifier_gets_each_image_after_its_mark():
+    clip = {"array": np.zeros(80), "sampling_rate": 8000}
+    row = rows(1)[0] | {"question": "Is <a> loud?", "image_marks": ["<a>"], "audios": [clip]}
+    parts = verify_messages(to_record(row, 0), vilamr.CurationPrompts(), with_media=True)[-1]["content"]
+    assert [part.get("text", part["type"]) for part in parts[:-1]] == ["audio", "<a>", "image"]
 
 
 def test_a_rule_groups_without_a_model_or_leaves_rows_to_it(run, server, out):

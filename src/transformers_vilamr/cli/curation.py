@@ -62,7 +62,9 @@ def curate(
     from ..curation import api, inputs  # Slow to import.
 
     waiting: dict[str, Any] = {"timeout": timeout, "max_retries": max_retries}
-    server: dict[str, Any] = {"api_key_variable": api_key_variable, "token_cap_field": token_cap_field, **waiting}
+    server: dict[str, Any] = {"api_key_variable": api_key_variable, "token_cap_field": token_cap_field}
+    if endpoint or not describer_endpoint:  # Otherwise these are for the describer alone.
+        server |= waiting
     remote = make_endpoint(endpoint, model, extra_body, **server)
     if describer_endpoint:
         # It gets only a key that is named for it, never the main endpoint's.

@@ -94,14 +94,15 @@ def curate(
         raise ValueError("A `rule` takes effect in the step 'group'. Add that step, or leave the rule out.")
     labellers = _labellers(settings, model, processor, describer)
     folder = Path(output_dir).expanduser()
-    check_output(folder, examples)
+    to_check_against = _by_name(leak_check)
+    check_output(folder, examples, *to_check_against.values())
 
     whole = load_examples(examples)
     dataset = whole if limit is None else _first_rows(whole, limit)
     # With a description, an image alone becomes a caption.
     check_examples(dataset, needs_question=settings.steps not in [("describe",), ("describe", "group")])
     pools = check_steps(dataset, settings, labellers, rule)
-    benchmarks = _load_benchmarks(leak_check)
+    benchmarks = {name: load_questions(questions) for name, questions in to_check_against.items()}
     summary = CurationSummary(beyond_limit=len(whole) - len(dataset), benchmarks=list(benchmarks))
 
     with contextlib.ExitStack() as stack:
@@ -140,9 +141,11 @@ def curate(
 
 
 def check_output(folder: Path, *inputs: object) -> None:
+    """Refuse a folder that holds other things than an earlier run, or that holds one of the inputs."""
+    folder = folder.expanduser().resolve()
     files.read_manifest(folder)
     for data in inputs:
-        if isinstance(data, str | os.PathLike) and Path(data).resolve().is_relative_to(folder.resolve()):
+        if isinstance(data, str | os.PathLike) and Path(data).expanduser().resolve().is_relative_to(folder):
             raise ValueError(f"The output would replace its own input '{data}'. Choose another output folder.")
 
 
@@ -172,13 +175,13 @@ def _first_rows(dataset: datasets.Dataset, limit: int) -> datasets.Dataset:
     return dataset.select(sorted(itertools.islice((row for row in in_turns if row is not None), limit)))
 
 
-def _load_benchmarks(leak_check: str | Iterable[str] | Mapping[str, Any]) -> dict[str, datasets.Dataset]:
-    if not isinstance(leak_check, Mapping):
-        names = [leak_check] if isinstance(leak_check, str | os.PathLike) else list(leak_check)
-        if not all(isinstance(name, str | os.PathLike) for name in names):
-            raise ValueError("`leak_check` needs a name for these rows, as in {'my test set': rows}.")
-        leak_check = dict(zip(short_names(names), names, strict=True))
-    return {name: load_questions(questions) for name, questions in leak_check.items()}
+def _by_name(leak_check: str | Iterable[str] | Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(leak_check, Mapping):
+        return leak_check
+    names = [leak_check] if isinstance(leak_check, str | os.PathLike) else list(leak_check)
+    if not all(isinstance(name, str | os.PathLike) for name in names):
+        raise ValueError("`leak_check` needs a name for these rows, as in {'my test set': rows}.")
+    return dict(zip(short_names(names), names, strict=True))
 
 
 def _removed(leaks: Mapping[int, list[Leak]]) -> dict[int, Exit]:

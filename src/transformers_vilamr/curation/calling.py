@@ -64,7 +64,12 @@ class _Pass(TurnQueue):
         return self._sent
 
     def pop(self) -> Turn | None:
-        return super().pop() or next(filter(None, map(self._turn_for, self._ready_rows())), None)
+        if turn := super().pop():  # One that the back end has put back.
+            return turn
+        for row in self._ready_rows():
+            if turn := self._turn_for(row):
+                return turn
+        return None
 
     def _ready_rows(self) -> Iterator[Row]:
         while not self._hopeless:

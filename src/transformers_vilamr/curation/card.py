@@ -100,7 +100,7 @@ def _scores(folder: Path, summary: CurationSummary, settings: Settings) -> list[
     return [
         "## Scores",
         f"`mean_score` is the mean of `faithfulness`, `relevance` and `completeness`.{rule}",
-        f"![A histogram of the mean scores of {sum(summary.score_counts):,} rows]({files.PLOT})",
+        f"![A histogram of the mean scores]({files.PLOT})",
     ]
 
 

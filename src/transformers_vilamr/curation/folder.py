@@ -27,7 +27,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f'\'{folder / MANIFEST}\' is damaged. Put {{"format_version": {FORMAT_VERSION}, "runs": 0}} in it to go on.'
         ) from None
     if version != FORMAT_VERSION:
-        raise ValueError(f"'{folder}' has format {version}, but this version reads {FORMAT_VERSION}. Upgrade it.")
+        raise ValueError(f"'{folder}' has format {version}, not {FORMAT_VERSION}. Upgrade transformers-vilamr.")
     return manifest
 
 

@@ -28,6 +28,7 @@ def split_name(data: str) -> tuple[str, str | None]:
 
 
 def locations(data: Sequence[str]) -> list[str | None]:
+    """Where each is read from. None for a source or benchmark without a local copy."""
     return [copy if find_source(name) or find_benchmark(name) else name for name, copy in map(split_name, data)]
 
 
@@ -65,7 +66,7 @@ def load_leak_checks(data: Sequence[str]) -> dict[str, datasets.Dataset]:
 
 def short_names(paths: Sequence[str | os.PathLike[str]]) -> list[str]:
     """A different name for each, which leaves out the way to it on this disk."""
-    names = [Path(path).resolve().name if Path(path).exists() else os.fspath(path) for path in paths]
+    names = [here.resolve().name if (here := Path(path).expanduser()).exists() else os.fspath(path) for path in paths]
     return [f"{name}-{number}" if names.count(name) > 1 else name for number, name in enumerate(names, start=1)]
 
 

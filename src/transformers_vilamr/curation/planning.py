@@ -25,6 +25,7 @@ def check_steps(
     usable, lack = 0, None
     for position in range(len(dataset)):
         row = Row(dataset, position)
+        # The rule gets a record of its own, in case it changes it.
         pools.append(_pool_by_rule(rule, Row(dataset, position)) if rule else None)
         if lack := missing_field(row.record, settings):
             continue

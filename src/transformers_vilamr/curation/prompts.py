@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..data.messages import description_request, media_parts
+from ..data.messages import description_request
 from ..data.prompts import Prompts
 from ..data.record import LETTERS, Record
 from ..data.tokenization import Message
@@ -73,10 +73,8 @@ def verify_messages(record: Record, prompts: CurationPrompts, with_media: bool) 
     shown = [(fields(case), case["scores"]) for case in worked_examples.FOR_VERIFY]
     messages = _chat(prompts.verify, shown, fields(record), _VERIFY_FORMAT)
     if with_media:
-        marks = dict(enumerate(record["image_marks"]))
-        for index, part in enumerate(media_parts(describe_messages(record, prompts))):
-            label = [{"type": "text", "text": marks[index]}] if index in marks else []
-            messages[-1]["content"][-1:-1] = [*label, part]
+        *media_with_marks, _request = description_request(record, Prompts())[-1]["content"]
+        messages[-1]["content"][:0] = media_with_marks
     return messages
 
 
