@@ -44,6 +44,7 @@ def read_audio(source: MediaSource) -> tuple[np.ndarray, int]:
 
 @contextlib.contextmanager
 def open_sound(source: MediaSource) -> Iterator[soundfile.SoundFile]:
+    """The clip, not yet decoded. Within the block, a decoder's error is a `ValueError` that names it."""
     not_audio = f"{name_of(source)} cannot be read as audio, such as WAV, FLAC, MP3 or Ogg"
     with open_file(source) as file:
         if file.read(2) == _UTF_16_MARK:

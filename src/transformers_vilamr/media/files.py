@@ -37,6 +37,7 @@ def name_of(source: MediaSource) -> str:
 
 
 def open_file(source: MediaSource) -> io.BufferedReader | io.BytesIO:
+    """A path or embedded bytes as a stream. A URL, a missing file or too large a one is a `ValueError`."""
     content: object = source
     if isinstance(source, dict):
         content = source.get("path") if source.get("bytes") is None else source["bytes"]

@@ -25,8 +25,8 @@ with contextlib.suppress(ImportError):  # An extra, because its wheels are under
     pillow_heif.register_heif_opener()
     _FORMATS.append("HEIF")
 
+END_OF_JPEG = b"\xff\xd9"
 _HEIC_SIGNATURES = (b"ftypheic", b"ftypheix", b"ftypmif1")
-_END_OF_JPEG = b"\xff\xd9"
 _PNG_ROTATION_TAGS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 # `ImageOps.exif_transpose` also rewrites the other tags, and fails on those that a camera wrote wrongly.
 _UPRIGHT_BY = {
@@ -53,8 +53,8 @@ def load_image(source: MediaSource) -> Image.Image:
             image = Image.fromarray(source) if isinstance(source, np.ndarray) else source
             _check_pixels(image)
             return _as_shown(image)
-    with open_file(source) as file, _naming_errors(source):
-        return _as_shown(_open(file))
+    with open_image(source) as (image, _):
+        return _as_shown(image)
 
 
 def check_image(source: MediaSource) -> tuple[int, int]:
@@ -66,21 +66,40 @@ def check_image(source: MediaSource) -> tuple[int, int]:
 
 def read_checked(source: MediaSource, scans_jpeg: bool) -> tuple[bytes, tuple[int, int]]:
     """A file's content and upright (height, width). JPEG has no checksum: only a scan finds damage in its middle."""
-    with open_file(source) as file, _naming_errors(source):
-        image = _open(file)
+    with open_image(source) as (image, file):
         file.seek(0)
         content, (width, height) = file.read(), image.size
-        if image.format == "PNG" and not any(tag in content for tag in _PNG_ROTATION_TAGS):
+        if image.format == "PNG" and not png_may_be_rotated(content):
             image.verify()
         elif image.format in ("JPEG", "MPO"):
-            if scans_jpeg or not content.endswith(_END_OF_JPEG):
+            if scans_jpeg or not content.endswith(END_OF_JPEG):
                 image.draft(None, (1, 1))
                 image.load()
-            if _orientation(image) in (5, 6, 7, 8):
+            if orientation_of(image) in (5, 6, 7, 8):
                 width, height = height, width
         else:
             width, height = _as_shown(image).size
     return content, (height, width)
+
+
+@contextlib.contextmanager
+def open_image(source: MediaSource) -> Iterator[tuple[Image.Image, BinaryIO]]:
+    """The image as it is stored, and its file. Within the block, a decoder's error is a `ValueError` that names it."""
+    with open_file(source) as file, _naming_errors(source):
+        yield _open(file), file
+
+
+def orientation_of(image: Image.Image) -> int:
+    """The EXIF orientation, in which 1 is upright."""
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except _DECODER_ERRORS:  # A viewer shows an image with damaged tags as it is stored.
+        return 1
+
+
+def png_may_be_rotated(content: bytes) -> bool:
+    """A quick test, since Pillow decodes a whole PNG to look for its orientation."""
+    return any(tag in content for tag in _PNG_ROTATION_TAGS)
 
 
 @contextlib.contextmanager
@@ -118,19 +137,12 @@ def _check_pixels(image: Image.Image) -> None:
         raise ValueError("it has no pixels")
 
 
-def _orientation(image: Image.Image) -> int:
-    try:
-        return image.getexif().get(ExifTags.Base.Orientation, 1)
-    except _DECODER_ERRORS:  # A viewer shows an image with damaged tags as it is stored.
-        return 1
-
-
 def _as_shown(stored: Image.Image) -> Image.Image:
     """The result has no metadata, so it passes through again without a copy. `stored` is left as it is."""
-    if type(stored) is Image.Image and stored.mode == "RGB" and not stored.info and _orientation(stored) == 1:
+    if type(stored) is Image.Image and stored.mode == "RGB" and not stored.info and orientation_of(stored) == 1:
         return stored
     stored.load()  # This turns a TIFF, and finds a PNG's last tags.
-    turn = _UPRIGHT_BY.get(_orientation(stored))
+    turn = _UPRIGHT_BY.get(orientation_of(stored))
     image = stored if turn is None else stored.transpose(turn)
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_eight_bits(image)

@@ -4,17 +4,16 @@ An image file without its metadata, which may say where, when and by whom it was
 The compressed pixels are copied, which Pillow cannot do. That loses nothing, and is far faster than encoding anew.
 """
 
-import io
 import re
 from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from .files import MediaSource, open_file
-from .images import _PNG_ROTATION_TAGS, _naming_errors, _open, _orientation
+from .files import MediaSource
+from .images import END_OF_JPEG, open_image, orientation_of, png_may_be_rotated
 
-_JPEG_END, _SCAN_START = b"\xff\xd9", b"\xff\xda"
+_SCAN_START = b"\xff\xda"
 _METADATA_OR_END = re.compile(rb"\xff[\xe0-\xef\xfe\xd9]")
 # Two headers of fixed length that say how the colors are stored.
 _COLOR_HEADERS = (b"\xff\xe0\x00\x10JFIF\x00", b"\xff\xee\x00\x0eAdobe")
@@ -32,20 +31,17 @@ def without_metadata(source: MediaSource) -> BareFile | None:
     """A copy from which `load_image` gives the same pixels, or None if those would have to be encoded anew."""
     if isinstance(source, Image.Image | np.ndarray):
         return None
-    with open_file(source) as file, _naming_errors(source):
+    with open_image(source) as (image, file):
+        file.seek(0)
         content = file.read()
         if content[8:16] in (b"WEBPVP8 ", b"WEBPVP8L"):  # Only WebP's extended form has room for metadata.
             return BareFile(content[: 8 + int.from_bytes(content[4:8], "little")], "image/webp", False)
-        image = _open(io.BytesIO(content))
         is_plain = image.mode in ("RGB", "L") and not image.has_transparency_data
         if image.format in ("JPEG", "MPO") and image.mode != "CMYK":  # Inks need their profile.
-            orientation = _orientation(image)
+            orientation = orientation_of(image)
             bare = _bare_jpeg(content, orientation)
             return BareFile(bare, "image/jpeg", is_plain and orientation == 1) if bare else None
-        # Pillow decodes a PNG to look for these tags.
-        if image.format == "PNG" and (
-            not any(tag in content for tag in _PNG_ROTATION_TAGS) or _orientation(image) == 1
-        ):
+        if image.format == "PNG" and (not png_may_be_rotated(content) or orientation_of(image) == 1):
             return BareFile(_bare_png(content), "image/png", is_plain)
     return None
 
@@ -66,7 +62,7 @@ def _bare_jpeg(content: bytes, orientation: int) -> bytes | None:
         start += len(segment)
     # Metadata may also stand between the scans, and anything may follow the end.
     end = _METADATA_OR_END.search(content, start)
-    return b"".join([*kept, content[start : end.end()]]) if end and end[0] == _JPEG_END else None
+    return b"".join([*kept, content[start : end.end()]]) if end and end[0] == END_OF_JPEG else None
 
 
 def _bare_png(content: bytes) -> bytes:
