@@ -261,7 +261,7 @@ def test_mmbench_test_has_no_answers_and_its_submission_no_formulas(tmp_path):
     write_tsv(tmp_path / "MMBench_TEST_EN.tsv", [{"index": 1, **texts}, {"index": 1000001, **texts}])
     dataset = load_benchmark("mmbench_test", tmp_path)
     assert list(dataset["answer"]) == [None, None]
-    with pytest.raises(ValueError, match="1 have no reply, such as id '1000001'"):
+    with pytest.raises(ValueError, match="lacks 1, as for id '1000001'"):
         write_submission(dataset, {"1": "B"}, tmp_path / "out.xlsx")
 
     write_submission(dataset, {"1": "B", "1000001": None}, tmp_path / "out.xlsx")
@@ -406,6 +406,18 @@ def test_puzzlevqa_compares_numbers_as_text(tmp_path):
         {"image": "images/venn/venn_0001.png", "question": "?", "options": [3, 1, 2], "answer": "2"},
     ]
     assert list(load_benchmark("puzzlevqa", write_json(tmp_path / "venn.jsonl", rows))["answer"]) == ["B", "C"]
+
+
+def test_options_that_numpy_printed_are_not_joined(tmp_path):
+    row = {"image": "venn/0.png", "question": "?", "options": np.array(["red", "blue"]), "answer": "blue"}
+    pd.DataFrame([row]).to_csv(tmp_path / "copy.csv", index=False)
+    assert load_benchmark("puzzlevqa", tmp_path / "copy.csv")[0]["choices"] == ["red", "blue"]
+
+
+def test_a_bad_first_line_does_not_hide_the_other_problems(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"question": }\n{"question": "Q?", "pool": "x"}\n')
+    with pytest.raises(ValueError, match=r"Row 1: it is not valid JSON.*Row 2: its `pool`"):
+        load_questions(tmp_path / "rows.jsonl")
 
 
 @pytest.mark.parametrize(("name", "size"), [("gd_vcr", 886), ("geoqa", 754), ("mm_bench", 4329), ("wemath", 1740)])

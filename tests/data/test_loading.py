@@ -73,7 +73,7 @@ def test_a_data_sets_images_keep_their_pixels_and_order():
         ({"choices": "x, y"}, "`choices` must be a list"),
         ({"pool": "reason"}, "its `pool` is 'reason'"),
         ({"images": [None]}, "must be a path"),
-        ({"images": ["a", "b"], "image_marks": ["<1>"]}, "a different string for each of its 2 images"),
+        ({"images": ["a", "b"], "image_marks": ["<1>"]}, r"a different string for each image \(2\)"),
         ({"history": [{"role": "assistant", "content": "x"}]}, "must alternate"),
         ({"id": "row-1"}, "same id as row 1"),
     ],
@@ -130,6 +130,7 @@ def test_ways_to_write_an_answer(answer):
     ("row", "message"),
     [
         ({"choices": ["a cat", "a dog"], "answer": "A. a dog"}, "neither a choice's letter nor its text"),
+        ({"choices": ["x", "y", float("nan")]}, "`choices` has a missing value"),
         ({"choices": "[cat, dog]"}, "`choices` cannot be read"),
         ({"choices": r'["\frac{1}{2}", "1"]'}, "backslash that would be lost"),
         ({"A": "x", "B": "", "C": "z", "answer": "C"}, "number 2 of its `choices` is empty"),
@@ -223,3 +224,5 @@ def test_a_reply_of_weight_zero_is_not_trained():
     assert record["history"][1] == {"role": "assistant", "content": "No.", "trained": False}
     with pytest.raises(ValueError, match="last reply has `weight` 0"):
         vilamr.load_examples([{"messages": chat}])
+    with pytest.raises(ValueError, match="last reply has `weight` 0"):
+        vilamr.load_examples([{"messages": json.dumps([chat[0], chat[1] | {"weight": 0.0}])}])

@@ -56,6 +56,12 @@ def test_a_description_alone_teaches_the_first_turn():
     assert training_transcript({"image": "a", "description": "Seen."}) == ["user: [a]Look.", "assistant*: Seen."]
 
 
+def test_a_blank_question_beside_a_description_is_no_question():
+    caption = {"image": "a.png", "description": "A cat."}
+    blank, absent = (to_record(row, 0) for row in (caption | {"question": " "}, caption))
+    assert to_training_messages(blank, PROMPTS) == to_training_messages(absent, PROMPTS)
+
+
 def test_marks_place_images_and_unplaced_ones_come_first():
     row = {
         "images": ["a", "b", "c"],
@@ -130,7 +136,7 @@ def test_chats_are_kept_word_for_word(row, expected):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        (llava("<image>\nQ?", "A"), "places for 1 images, but the row has 0"),
+        (llava("<image>\nQ?", "A"), "places for 1 image, but the row has 0"),
         ({"messages": [turn("user", IMAGE, "Q?"), turn("assistant", "A")]}, "more image parts"),
         ({"messages": [turn("user", {"type": "video"}), turn("assistant", "A")]}, "neither text nor"),
         ({"messages": [turn("assistant", "A"), turn("assistant", "A")]}, "must alternate"),

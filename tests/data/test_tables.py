@@ -111,6 +111,16 @@ def test_other_shapes_of_json(tmp_path, text):
     assert_is_the_table(vilamr.load_examples(tmp_path / "t.json"), tmp_path)
 
 
+def test_a_number_in_json_reads_as_it_does_in_a_sheet(tmp_path):
+    row = '{"id": 1.10, "question": "Q?", "options": [1.5, 1.50, 1e3], "answer": 1.50, "dose": 0.00001}'
+    (tmp_path / "t.json").write_text(f"[{row}]")
+    (tmp_path / "t.jsonl").write_text(f'{row}\n{{"question": "R?"}}')
+    (tmp_path / "t.csv").write_text("id,question,A,B,C,answer,dose\n1.10,Q?,1.5,1.50,1e3,1.50,0.00001")
+    first, *others = (vilamr.load_examples(path)[0] for path in tmp_path.iterdir())
+    assert (first["id"], first["choices"], first["answer"]) == ("1.10", ["1.5", "1.50", "1e3"], "B")
+    assert others == [first, first]
+
+
 def test_rows_that_look_like_a_header_are_kept(tmp_path):
     for grid in ([["question", "A", "B"], ["Q?", "x", "y"], ["R?", "image", "audio"]], [["question"], ["question"]]):
         (tmp_path / "t.csv").write_text(as_csv(grid), newline="")

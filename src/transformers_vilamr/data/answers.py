@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from .record import LETTERS
+from .cells import LETTERS
 
 # "Answer:", "the final answer is", "the correct option is:", a heading "Answer", and their like.
 # The lookahead only saves time.

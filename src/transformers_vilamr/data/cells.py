@@ -1,8 +1,10 @@
 """A field's value, from what people put into a cell."""
 
 import ast
+import contextlib
 import datetime
 import json
+import math
 import numbers
 import os
 import re
@@ -17,6 +19,7 @@ from PIL import Image
 
 from ..media import MediaSource
 from .limits import MAX_CHARACTERS, MAX_MEDIA_PER_ROW
+from .tables.json_files import TypedFloat
 
 LETTERS = string.ascii_uppercase
 # The names under which `answer` says what a bare number or letter in it means.
@@ -51,29 +54,37 @@ def to_texts(values: Any, name: str) -> list[str]:
     values = parse_typed(values, name)
     if not isinstance(values, (list, tuple, np.ndarray)):
         raise ValueError(f'`{name}` must be a list, such as ["a cat", "a dog"], but is {values!r:.60}.')
+    if any(isinstance(value, float) and math.isnan(value) for value in values):
+        raise ValueError(f"`{name}` has a missing value, NaN. Fill it in, or leave it out.")
     return [to_text(value, name) for value in values]
 
 
 def parse_typed(value: Any, name: str) -> Any:
-    """The list or object that a text spells out, as JSON, Python or NumPy writes it. Anything else is left as it is."""
+    """The list or object that a cell spells out in brackets. Anything else is left as it is."""
     if not isinstance(value, str) or (text := value.strip())[:1] + text[-1:] not in ("[]", "{}"):
         return value
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"`{name}` has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
     if _LOST_LATEX.search(text):
         raise ValueError(f"`{name}` has a backslash that would be lost, as in \\frac. In a list, write it twice.")
-    if _NUMPY_LIST.fullmatch(text):  # It has no commas, so Python would join its items.
-        text = f"[{', '.join(_QUOTED.findall(text))}]"
-    try:
-        try:
-            return json.loads(text, parse_float=str)
-        except json.JSONDecodeError:
-            with warnings.catch_warnings(action="ignore"):
-                return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+    if (parsed := parse_literal(text)) is None:
         raise ValueError(
             f'`{name}` cannot be read from {value!r:.60}. Put each text in straight quotes, as in ["a cat", "a dog"].'
-        ) from None
+        )
+    return parsed
+
+
+def parse_literal(text: str) -> Any:
+    """The value that `text` spells out, as JSON, Python or NumPy writes it, or None."""
+    if _NUMPY_LIST.fullmatch(text):  # It has no commas, so Python would join its items.
+        text = f"[{', '.join(_QUOTED.findall(text))}]"
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text, parse_float=TypedFloat)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # About backslashes that escape nothing.
+            return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
 
 
 def to_media(sources: Any, name: str, root: str | None) -> list[MediaSource]:

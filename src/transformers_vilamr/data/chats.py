@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from .plurals import counted
+
 CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion")
 _LLAVA_ROLES = {"human": "user", "gpt": "assistant"}
 _IMAGE_KEYS = ("image", "path", "url", "bytes")
@@ -109,7 +111,10 @@ def _join_pieces(turns: list[_Turn], num_images: int) -> tuple[list[str], list[s
     """Each turn's text and the marks in it that stand for the images. No marks if the images simply come first."""
     num_places = sum(pieces.count(None) for _, pieces in turns)
     if num_places not in (0, num_images):
-        raise ValueError(f"its chat has places for {num_places} images, but the row has {num_images}.")
+        raise ValueError(
+            f"its chat has places for {counted(num_places, 'image')}, but the row has {num_images}. "
+            "Give one image for each place."
+        )
     texts = ["".join(piece for piece in pieces if piece) for _, pieces in turns]
     first_question = next((pieces for role, pieces in turns if role == "user"), [])
     if first_question[:num_places] == [None] * num_places:

@@ -12,7 +12,7 @@ from transformers import logging
 from .. import media
 from .garbage import without_full_collections
 from .loading import row_numbers
-from .messages import has_media
+from .messages import has_question, is_caption
 from .problems import FieldError, Problems
 from .record import Record
 from .tables.arrow import ROWS_PER_CHUNK, iterate_rows
@@ -48,19 +48,11 @@ def checked_rows(
             clip_facts = clips.inspect([record["audios"] for _, record in chunk])
             for (position, record), its_images, its_clips in zip(chunk, image_facts, clip_facts, strict=True):
                 errors = _media_errors("images", its_images) + _media_errors("audios", its_clips)
-                if needs_question and _lacks_question(record):
+                if needs_question and not has_question(record) and not is_caption(record):
                     errors.append(_no_question(record))
                 for error in errors:
                     problems.add(position, record["id"], error)
                 yield record, None if errors and errors[0].field == "images" else its_images
-
-
-def _lacks_question(record: Record) -> bool:
-    """A chat may show an image without a word, and a caption needs no question."""
-    if record["question"] and not record["question"].isspace():
-        return False
-    is_caption = record["description"] and record["answer"] is None and record["rationale"] is None
-    return not (is_caption or (has_media(record) and record["instruction"] is not None))
 
 
 def _no_question(record: Record) -> FieldError:
@@ -78,7 +70,8 @@ def _inspect_image(cell: dict[str, Any]) -> ImageFacts:
     return key, height, width
 
 
-def _inspect_audio(cell: dict[str, Any]) -> tuple[str, int, int]:
+def _inspect_audio(cell: dict[str, Any]) -> ImageFacts:
+    """As an image that is one sample high, so that its length decides about threads. Nothing needs its key."""
     return "", 1, len(media.read_audio(cell)[0])
 
 

@@ -40,6 +40,7 @@ Mapped = tuple[tuple[str, str], ...]
 
 
 def check_mapping(columns: ColumnMap | None) -> Mapped:
+    """The user's `columns` in a form that can be hashed. An unknown field is an error."""
     if not isinstance(columns, Mapping | None):
         raise ValueError('`columns` must map fields to your columns, as in {"question": "Frage"}.')
     pairs = []
@@ -97,7 +98,8 @@ def _numbered_columns(names: dict[Hashable, str]) -> dict[str, list[Hashable]]:
         elif match:
             letters[LETTERS.index(match[2].upper())] = column
     lists = {field: [column for _, column in sorted(found.items())] for field, found in media.items()}
-    options = letters if len(letters) > len(numbers) else {n - (0 not in numbers): c for n, c in numbers.items()}
+    first = 0 if 0 in numbers else 1
+    options = letters if len(letters) > len(numbers) else {number - first: numbers[number] for number in numbers}
     # One missing letter is a gap, which is reported. X and Y, or Q and A, are other columns.
     count = next(place for place in range(len(options) * 2 + 1) if not {place, place + 1} & options.keys())
     if sum(place in options for place in range(count)) > 1:

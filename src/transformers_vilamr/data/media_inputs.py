@@ -1,7 +1,6 @@
 """One image or clip at a time through any processor, so that its result can be reused."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -32,9 +31,12 @@ class PreparedMedium:
 
 
 class MediaProcessor:
+    """Decodes the media in a chat's parts, and runs a processor on them."""
+
     def __init__(self, processor: ProcessorMixin) -> None:
         self.processor = processor
         self._layouts: dict[tuple[int, int], PreparedMedium] = {}
+        self._text_layouts: dict[str, PreparedMedium] = {}  # Images of many sizes expand to the same few texts.
 
     def placeholder(self, kind: str) -> str:
         token = getattr(self.processor, f"{kind}_token", None)
@@ -81,9 +83,10 @@ class MediaProcessor:
                 self._layouts[size] = dataclasses.replace(blank, tensors=blank.grid)
         return self._layouts[size]
 
-    @functools.lru_cache(maxsize=64)  # noqa: B019
     def _layout_of_text(self, text: str) -> PreparedMedium:
-        return PreparedMedium(text, len(self.processor.tokenizer.tokenize(text)), {})
+        if text not in self._text_layouts:
+            self._text_layouts[text] = PreparedMedium(text, len(self.processor.tokenizer.tokenize(text)), {})
+        return self._text_layouts[text]
 
 
 def concatenate(tensors: Sequence[Tensors]) -> Tensors:

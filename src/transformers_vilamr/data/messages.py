@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .answers import extract_choice
+from .cells import LETTERS
 from .problems import FieldError
 from .prompts import Prompts
-from .record import LETTERS, Record
+from .record import Record
 from .tokenization import Message
 
 Part = dict[str, Any]
@@ -35,12 +36,11 @@ def to_training_messages(record: Record, prompts: Prompts) -> list[Message]:
     description, rationale, answer = record["description"], record["rationale"], record["answer"]
     if description and not has_media(record):
         raise FieldError("it has a `description`, but no image or audio to describe.", "images")
-    if description and not record["question"] and answer is None and rationale is None:
+    if description and is_caption(record) and not record["question"].strip():
         return [*description_request(record, prompts), _message("assistant", description)]
     if answer is None:
         raise FieldError("it has no `answer`, so there is nothing to train on.", "answer")
-    # A chat, which has no instruction, may show an image without a word.
-    if not record["question"].strip() and not (has_media(record) and record["instruction"] is not None):
+    if not has_question(record):
         raise FieldError("it has no `question`. A caption without one goes in `description`.", "question")
     reply = rationale + _conclusion(answer, record, prompts) if rationale else answer
     messages = to_messages(record, prompts, reason=rationale is not None, description=description)
@@ -49,6 +49,16 @@ def to_training_messages(record: Record, prompts: Prompts) -> list[Message]:
 
 def has_media(record: Record) -> bool:
     return bool(record["images"] or record["audios"])
+
+
+def has_question(record: Record) -> bool:
+    """A chat, whose instruction is empty and not None, may also ask by showing an image without a word."""
+    return bool(record["question"].strip()) or (has_media(record) and record["instruction"] is not None)
+
+
+def is_caption(record: Record) -> bool:
+    """Whether it has a description and no reply to a question."""
+    return bool(record["description"]) and record["answer"] is None and record["rationale"] is None
 
 
 def media_parts(messages: Sequence[Message]) -> list[Part]:

@@ -85,7 +85,7 @@ def read_record(
         _add_tags(record, others, problems)
     marks, count = record["image_marks"], len(record["images"])
     if marks and not problems and not len(marks) == len(set(marks) - {""}) == count:
-        problems.append(FieldError(f"`image_marks` needs a different string for each of its {count} images.", "images"))
+        problems.append(FieldError(f"`image_marks` needs a different string for each image ({count}).", "images"))
     if (length := _count_characters(record)) > MAX_CHARACTERS:
         longest = max(_READERS.keys() - {"pool"} | {"answer"}, key=lambda name: len(str(record[name])))  # type: ignore[literal-required]
         message = f"it has {length:,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten its `{longest}`."

@@ -19,6 +19,7 @@ from .. import media
 from .checking import checked_rows
 from .garbage import without_full_collections
 from .loading import load_examples, row_numbers
+from .plurals import counted
 from .problems import FieldError, Problems
 from .record import Record
 from .tables.arrow import iterate_rows
@@ -52,7 +53,7 @@ def split_examples(
     groups = _linked_groups(_links(dataset, by))
     if len(groups) < len(sizes):
         raise ValueError(
-            f"By {' and '.join(by)}, the rows form {len(groups)} group{'s' * (len(groups) > 1)}, too few for "
+            f"By {' and '.join(by)}, the rows form {counted(len(groups), 'group')}, too few for "
             f"{len(sizes)} splits. Split by something else."
         )
     dealt = _deal(groups, sizes, random.Random(seed))
@@ -112,14 +113,18 @@ def _deal(groups: list[list[int]], sizes: Mapping[str, float], generator: random
     dealt: dict[str, list[int]] = {}
     for turn, name in enumerate(smaller):
         rows: list[int] = []
-        left, spare = [], len(groups) - (len(smaller) - turn)
+        left: list[list[int]] = []
+        spare = len(groups) - (len(smaller) - turn)  # One group stays for each later split.
         for group in groups:
             if spare and len(rows) + len(group) / 2 <= sizes[name] * rows_per_share:
                 rows += group
                 spare -= 1
             else:
                 left.append(group)
-        dealt[name], groups = rows or left.pop(left.index(min(left, key=len))), left
+        if not rows:
+            rows = min(left, key=len)
+            left.remove(rows)
+        dealt[name], groups = rows, left
     return dealt | {largest: [row for group in groups for row in group]}
 
 

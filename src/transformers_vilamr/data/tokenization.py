@@ -74,7 +74,7 @@ class ChatTokenizer:
         """Replace the placeholders that the template wrote, in order."""
         *pieces, last = re.split(f"(?<!{_MARK}){re.escape(placeholder)}", text)
         if len(pieces) != len(replacements):
-            raise ValueError(f"The chat template wrote {len(pieces)} {placeholder} for {len(replacements)} files.")
+            raise ValueError(f"The chat template wrote {len(pieces)} {placeholder}, instead of {len(replacements)}.")
         return "".join(piece + replacement for piece, replacement in zip(pieces, replacements, strict=True)) + last
 
     def tokenize(self, text: str) -> list[int]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import datasets
 
 from ..loading import load_examples
-from ..tables import read_rows
+from ..tables import open_table
 from .cells import as_list, letter_at
 from .mmbench import circular_tags
 from .releases import Location, read_row
@@ -16,7 +16,8 @@ from .rows import Fields, Row, Table
 def is_authors_file(path: Path) -> bool:
     if not path.is_file() or not {".json", ".jsonl"} & {suffix.lower() for suffix in path.suffixes}:
         return False
-    return {"question_id", "choice", "img_dir"} <= next(read_rows(path), {}).keys()
+    _, first_row = next(iter(open_table(path).rows), (0, None))
+    return isinstance(first_row, dict) and {"question_id", "choice", "img_dir"} <= first_row.keys()
 
 
 def load_authors_questions(path: Path, media_root: Location | None) -> datasets.Dataset:

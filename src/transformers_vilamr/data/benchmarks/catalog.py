@@ -30,6 +30,22 @@ class Benchmark(Release):
     open_instruction: str | None = None
 
 
+# What these two have in common with their training splits, which are among the sources.
+VCR: dict[str, Any] = {
+    "name": "vcr",
+    "licence": "research use only (not confirmed)",
+    "home": "visualcommonsense.com",
+    "media_folder": "vcr1images",
+}
+SCIENCEQA: dict[str, Any] = {
+    "name": "scienceqa",
+    "licence": "CC BY-NC-SA 4.0",
+    "home": "github.com/lupantech/ScienceQA",
+    "hub_id": "derek-thomas/ScienceQA",
+    "configs": ("ScienceQA-IMG",),
+    "files": ("data/scienceqa/problems.json",),
+    "media_folder": "images",
+}
 _MMMU_PRO = Benchmark(
     name="mmmu_pro",
     title="MMMU-Pro (10 options)",
@@ -114,16 +130,7 @@ _ALL = (
         splits=("test",),
         files=("MMBench_TEST_EN.tsv", "MMBench_TEST_EN_legacy.tsv"),
     ),
-    Benchmark(
-        name="vcr",
-        title="VCR validation",
-        size=2 * 26534,
-        licence="research use only (not confirmed)",
-        read=vcr.read_vcr,
-        home="visualcommonsense.com",
-        files=("vcr1annots/val.jsonl",),
-        media_folder="vcr1images",
-    ),
+    Benchmark(**VCR, title="VCR validation", size=2 * 26534, read=vcr.read_vcr, files=("vcr1annots/val.jsonl",)),
     Benchmark(
         name="gd_vcr",
         title="GD-VCR",
@@ -143,19 +150,7 @@ _ALL = (
         files=("playground/data/test_questions.jsonl",),
         media_folder="images",
     ),
-    Benchmark(
-        name="scienceqa",
-        title="ScienceQA-IMG test",
-        size=2017,
-        licence="CC BY-NC-SA 4.0",
-        read=readers.read_scienceqa,
-        home="github.com/lupantech/ScienceQA",
-        hub_id="derek-thomas/ScienceQA",
-        configs=("ScienceQA-IMG",),
-        splits=("test",),
-        files=("data/scienceqa/problems.json",),
-        media_folder="images",
-    ),
+    Benchmark(**SCIENCEQA, title="ScienceQA-IMG test", size=2017, read=readers.read_scienceqa, splits=("test",)),
     Benchmark(
         name="air_bench",
         title="AIR-Bench Chat",
@@ -189,7 +184,7 @@ BENCHMARKS = {benchmark.name: benchmark for benchmark in _ALL}
 
 def find_benchmark(data: object) -> Benchmark | None:
     """The benchmark that `data` names, if any. A folder of the same name is written "./name"."""
-    return find_release(data, BENCHMARKS) if isinstance(data, str) else None
+    return find_release(data, BENCHMARKS)
 
 
 def load_benchmark(

@@ -1,12 +1,11 @@
 """The forms in which data sets hold options, answers and images."""
 
-import ast
 import base64
 import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from ..record import LETTERS
+from ..cells import LETTERS, parse_literal
 from .rows import Row
 
 Item = TypeVar("Item")
@@ -17,15 +16,11 @@ _LINE_LABEL = r"^[ \t]*\(?{}[.:)]"
 
 
 def as_list(value: Any) -> list[Any]:
-    """A list, or the list that a string spells out in Python's or JSON's way."""
-    if isinstance(value, str):
-        try:
-            value = ast.literal_eval(value.strip())
-        except (ValueError, SyntaxError, MemoryError, RecursionError):
-            raise ValueError(f"{value!r:.60} is not a list.") from None
-    if not isinstance(value, list):
+    """A list, or the list that a string spells out."""
+    items = parse_literal(value.strip()) if isinstance(value, str) else value
+    if not isinstance(items, list):
         raise ValueError(f"{value!r:.60} is not a list.")
-    return value
+    return items
 
 
 def as_index(value: Any) -> int:

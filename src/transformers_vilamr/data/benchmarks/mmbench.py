@@ -53,7 +53,7 @@ def write_submission(
     """Write the xlsx file that MMBench's site takes. A reply that could not be read has an empty prediction."""
     records = dataset.select_columns(["id", "question", "choices", "answer"]).to_list()
     if missing := [record["id"] for record in records if record["id"] not in choices_by_id]:
-        raise ValueError(f"A submission needs every row, but {len(missing)} have no reply, such as id '{missing[0]}'.")
+        raise ValueError(f"A submission needs every row's reply, but lacks {len(missing)}, as for id '{missing[0]}'.")
     workbook = openpyxl.Workbook()
     sheet = workbook.active
     sheet.append(["index", "question", *_OPTIONS, "prediction", "answer", "split"])

@@ -13,10 +13,10 @@ import huggingface_hub
 from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
 
 from ..loading import load_examples
+from ..tables import HUB_ID
 from .rows import Excluded, Fields, Reader, Row, Table
 
 Location = str | os.PathLike[str]
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,12 +53,14 @@ AnyRelease = TypeVar("AnyRelease", bound=Release)
 Outcome = TypeVar("Outcome")
 
 
-def find_release(name: str, releases: Mapping[str, AnyRelease]) -> AnyRelease | None:
+def find_release(name: object, releases: Mapping[str, AnyRelease]) -> AnyRelease | None:
     """By its name, in any case and with any punctuation, so that "MMMU-Pro" finds `mmmu_pro`."""
 
     def plain(text: str) -> str:
         return re.sub(r"[-_ ]", "", text.lower())
 
+    if not isinstance(name, str):
+        return None
     return next((release for release in releases.values() if plain(release.name) == plain(name)), None)
 
 
@@ -153,7 +155,7 @@ def _layouts(release: Release) -> list[list[str]]:
 
 def _download(release: Release, hub_id: str) -> Path:
     """Only the files that are read: `datasets` would fetch every split, and MMMU's test split alone is gigabytes."""
-    if not _HUB_ID.fullmatch(hub_id):
+    if not HUB_ID.fullmatch(hub_id):
         raise FileNotFoundError(f"'{hub_id}' does not exist. Give a file, a folder or a Hub id for {release.title}.")
     patterns = [pattern for layout in _layouts(release) for pattern in layout]
     patterns += [release.hub_media] if release.hub_media else []

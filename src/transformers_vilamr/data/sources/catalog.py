@@ -7,8 +7,10 @@ from typing import Literal
 
 import datasets
 
+from ..benchmarks.catalog import SCIENCEQA, VCR
 from ..benchmarks.releases import Location, Release, describe_excluded, find_release, load_release
 from ..benchmarks.rows import Fields
+from ..plurals import counted
 from . import readers
 
 logger = logging.getLogger(__name__)
@@ -56,16 +58,7 @@ _ALL = (
         files=("DataEngine_round*_data.json", "gptvqa_train_data.json"),
         media_folder="coco",
     ),
-    Source(
-        name="vcr",
-        title="VCR",
-        group="commonsense",
-        licence="research use only (not confirmed)",
-        read=readers.read_vcr,
-        home="visualcommonsense.com",
-        files=("vcr1annots/train.jsonl",),
-        media_folder="vcr1images",
-    ),
+    Source(**VCR, title="VCR", group="commonsense", read=readers.read_vcr, files=("vcr1annots/train.jsonl",)),
     Source(
         name="geo170k",
         title="Geo170K",
@@ -79,17 +72,7 @@ _ALL = (
         media_folder="images",
     ),
     Source(
-        name="scienceqa",
-        title="ScienceQA",
-        group="science",
-        licence="CC BY-NC-SA 4.0",
-        read=readers.read_scienceqa,
-        home="github.com/lupantech/ScienceQA",
-        hub_id="derek-thomas/ScienceQA",
-        configs=("ScienceQA-IMG",),
-        splits=("train", "validation"),
-        files=("data/scienceqa/problems.json",),
-        media_folder="images",
+        **SCIENCEQA, title="ScienceQA", group="science", read=readers.read_scienceqa, splits=("train", "validation")
     ),
     Source(
         name="tabmwp",
@@ -126,7 +109,7 @@ SOURCES = {source.name: source for source in _ALL}
 
 def find_source(data: object) -> Source | None:
     """The source that `data` names, if any."""
-    return find_release(data, SOURCES) if isinstance(data, str) else None
+    return find_release(data, SOURCES)
 
 
 def load_source(
@@ -149,7 +132,7 @@ def load_source(
         raise ValueError(f"'{name}' is not a training source. Choose one of: {', '.join(SOURCES)}.")
     dataset, excluded = load_release(found, source, media_root, lambda fields: _with_instruction(fields, found.group))
     if excluded:
-        logger.warning(f"{found.title}: kept {len(dataset):,} rows, and {describe_excluded(excluded)}.")
+        logger.warning(f"{found.title}: kept {counted(len(dataset), 'row')}, and {describe_excluded(excluded)}.")
         if on_excluded:
             on_excluded(dict(excluded))
     return dataset

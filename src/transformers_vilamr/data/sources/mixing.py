@@ -1,6 +1,5 @@
 """Several sources as one data set."""
 
-import collections
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,7 +7,8 @@ from typing import Any
 
 import datasets
 
-from ..loading import iterate_rows, load_examples
+from ..loading import load_examples
+from ..tables.arrow import iterate_rows
 
 
 def mix_sources(
@@ -32,9 +32,11 @@ def mix_sources(
     def records() -> Iterator[tuple[int, dict[str, Any]]]:
         return enumerate(itertools.chain.from_iterable(map(iterate_rows, parts)))
 
-    positions: dict[str | None, list[int]] = collections.defaultdict(list)
+    positions: dict[str | None, list[int]] = {}
     for position, record in records():
-        positions[record["source"]] += [position] if where is None or where(record) else []
+        of_its_source = positions.setdefault(record["source"], [])
+        if where is None or where(record):
+            of_its_source.append(position)
     for name, size in sizes.items():
         if name not in positions:
             raise ValueError(f"`sizes` names '{name}', but the sources are: {', '.join(map(str, positions))}.")

@@ -28,7 +28,7 @@ HEADER_COLUMNS = frozenset(
     {"id", "question", "answer", "image", "images", "audio", "audios", "choices", "options", "rationale", "pool"}
     | {"messages", "conversations", "prompt", "completion", "question_id", "prediction"}
 )
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def read_rows(
@@ -57,7 +57,7 @@ def open_table(
     encoding: str | None = None,
     columns: Collection[str] = (),
 ) -> Table:
-    """`columns` are further names by which to know the header."""
+    """As `read_rows`, with each row's number, and bad rows kept. `columns` are further names to know a header by."""
     path, known = Path(source).expanduser(), HEADER_COLUMNS | set(map(plain_name, columns))
     is_table_name = suffix_of(path) in (*JSON, *DELIMITED, *WORKBOOKS, *PARQUET)
     # The imports wait, since `datasets` and openpyxl are slow to load.
@@ -65,7 +65,7 @@ def open_table(
         from .folders import open_folder
 
         return open_folder(path, config, split, lambda file: _open_file(file, known, encoding))
-    if isinstance(source, str) and _HUB_ID.fullmatch(source) and not is_table_name and not path.exists():
+    if isinstance(source, str) and HUB_ID.fullmatch(source) and not is_table_name and not path.exists():
         from .folders import open_with_datasets
 
         return open_with_datasets(source, config, split)

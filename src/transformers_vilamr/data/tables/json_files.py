@@ -1,5 +1,6 @@
 """JSON and JSON Lines. The content tells which, since people name both `.json`."""
 
+import collections
 import io
 import itertools
 import json
@@ -13,6 +14,18 @@ from .table import NumberedRow, UnreadableRow, open_unpacked, plain_name
 
 _TOO_DEEP = f"nested too deeply. The limit is {MAX_NESTING} levels."
 _SPACE = re.compile(r"\s*")
+
+
+class TypedFloat(float):
+    """A number that prints as it was typed, so that the answer 1.50 stays "1.50", as it does in a sheet."""
+
+    __slots__ = ("_text",)
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text
 
 
 def read_json(path: Path, known: Collection[str], encoding: str | None) -> Iterator[NumberedRow]:
@@ -35,12 +48,12 @@ def read_json(path: Path, known: Collection[str], encoding: str | None) -> Itera
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):  # `json` would keep the last one.
-        repeated = next(key for key, _ in pairs if values.pop(key, values) is values)
+        [(repeated, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key '{repeated:.60}' appears twice in one object")
     return values
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=TypedFloat)
 
 
 def _is_whole_row(line: str) -> bool:
