@@ -68,7 +68,7 @@ def test_users_can_ask_for_short_answers(tmp_path):
         printed = run("eval", tmp_path / "open.csv", *arguments, "--open-instruction", "Just the number.").stdout
         unasked = run("eval", tmp_path / "open.csv", *arguments[:4], "--output", tmp_path / "wordy")
     assert json.loads(printed)["accuracy"] == 100
-    assert "1 wrong answers hold the right one" in unasked.stderr
+    assert "In 1 wrong answer, the right one" in unasked.stderr
 
 
 def test_the_data_is_checked_before_the_model_loads(data, tmp_path):

@@ -61,7 +61,7 @@ def test_no_id_is_lost_silently():
     data, given = questions(["a", "b", "c", "d"]), replies(["a", "b", "x", "d"])
     assert score(data, given[::-1]).scores.accuracy == 75
     for predictions, cause in [
-        (given[:3], "1 of the 4 rows have no prediction, such as id 'q3'"),
+        (given[:3], "leave out 1 of 4 rows, such as id 'q3'"),
         ([*given, given[0]], "repeat the id 'q0'"),
         ([*given, {"id": "z", "text": "a"}], "lacks the id 'z'"),
         ([{"text": "a"}] * 4, "has no `id`"),

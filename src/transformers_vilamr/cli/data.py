@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ..data.plurals import counted
 from .data_options import DataOptions, with_data_options
 
 app = typer.Typer()
@@ -43,9 +44,8 @@ def check(
         typer.echo(_printable(message))
     typer.echo("\n" * bool(messages) + "\n".join(_printable(f"{name:<9} {fact}") for name, fact in found.facts.items()))
     if messages:
-        count = f"{len(messages):,} problem{'s' * (len(messages) > 1)}"
         hint = " If it is not for training, as with audio or hidden answers, add --no-training."
-        raise ValueError(f"'{data}' has {count}, listed above." + hint * training)
+        raise ValueError(f"'{data}' has {counted(len(messages), 'problem')}, listed above.{hint if training else ''}")
     typer.echo("No problems.")
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from transformers import PreTrainedModel, ProcessorMixin
 
 from ..data.garbage import without_full_collections
+from ..data.plurals import counted
 from ..data.prompts import Prompts, Strategy
 from ..data.writing import lock
 from ..generation.endpoint import Endpoint
@@ -115,8 +116,8 @@ def score(
     unanswered = [question for question in task.questions if question["id"] not in found]
     if unanswered and missing == "error":
         raise ValueError(
-            f"{len(unanswered)} of the {len(paired)} rows have no prediction, such as id '{unanswered[0]['id']}'. "
-            "Complete the file, or set --missing to wrong or skip."
+            f"The predictions leave out {len(unanswered):,} of {counted(len(paired), 'row')}, such as id "
+            f"'{unanswered[0]['id']}'. Complete the file, or set --missing to wrong or skip."
         )
     if missing == "skip":  # The whole question goes: some of its rotations are easier than all.
         task.keep(set(map(question_key, task.questions)) - set(map(question_key, unanswered)))

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..data.plurals import counted
 from .figures import Unit, estimate_figures, unit_score
 from .folder import RunFolder, strategy_folders
 from .intervals import mean_difference
@@ -62,14 +63,14 @@ def _aligned(run: ScoredRun, baseline: ScoredRun) -> ScoredRun:
     by_id, ids = {row.id: row for row in run.rows}, [row.id for row in baseline.rows]
     if unshared := sorted(by_id.keys() ^ set(ids)):
         raise ValueError(
-            f"{both} do not have the same rows: {len(unshared)} ids, such as '{unshared[0]}', are in only one. "
-            "Evaluate both on the same data."
+            f"{both} do not have the same rows: they differ in {counted(len(unshared), 'id')}, such as "
+            f"'{unshared[0]}'. Evaluate both on the same data."
         )
     for row in baseline.rows:
         if _question(by_id[row.id]) != _question(row):
             raise ValueError(f"{both} differ in the question or answer of id '{row.id}'. Use the same data for both.")
-    if (metrics := [_rule(baseline), _rule(run)])[0] != metrics[1]:
-        raise ValueError(f"{both} were scored by {' and by '.join(metrics)}. Score both in the same way.")
+    if _rule(baseline) != _rule(run):
+        raise ValueError(f"{both} were scored by {_rule(baseline)} and by {_rule(run)}. Score both in the same way.")
     if list(by_id) == ids:
         return run
     return dataclasses.replace(run, rows=[by_id[row_id] for row_id in ids], examples=baseline.examples)

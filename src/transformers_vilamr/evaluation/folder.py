@@ -106,7 +106,7 @@ class RunFolder:
             raise ValueError(f"'{self.path / name}' is damaged, or is not ours. Choose another folder.") from None
         if version != FORMAT_VERSION:
             raise ValueError(
-                f"'{self.path}' has format {version}, but this release reads {FORMAT_VERSION}. Upgrade it."
+                f"'{self.path}' has format {version}, but this transformers-vilamr reads {FORMAT_VERSION}. Upgrade it."
             )
         return content
 

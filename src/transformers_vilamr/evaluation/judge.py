@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, ProcessorMixin, logging
 
 from .. import media
 from ..data.journal import Journal, read_journal
-from ..data.record import row_name
+from ..data.problems import row_name
 from ..generation.backends import open_backend
 from ..generation.endpoint import Endpoint
 from ..generation.fingerprints import digest, model_settings

@@ -1,5 +1,6 @@
 """Scores and comparisons as tables for a terminal."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
@@ -8,8 +9,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..data.answers import comparable
+from ..data.plurals import counted
 from .judge_scores import Judgement
 from .results import Comparison, Estimate, ScoredRow, ScoredRun
+from .scoring import JUDGE
 
 # Longer tables are in `scores.json` and the report.
 _MOST_LINES = 32
@@ -64,9 +67,8 @@ def _comparison(comparison: Comparison) -> Iterator[RenderableType]:
             ]
             yield _table([tag, "n", *(run.name for run in runs)], lines)
     costs = [
-        [run.name, run.scores.total, run.scores.unparsed]
-        + [_number(value) for value in (cost.new_tokens, cost.description_tokens, cost.seconds)]
-        for run, cost in ((run, run.scores.cost) for run in runs)
+        [run.name, run.scores.total, run.scores.unparsed, *map(_number, dataclasses.astuple(run.scores.cost))]
+        for run in runs
     ]
     yield _table(["run", "rows", "unreadable", "reply tokens", "description tokens", "seconds"], costs)
     for figure in baseline.scores.figures:
@@ -86,26 +88,26 @@ def _comparison(comparison: Comparison) -> Iterator[RenderableType]:
 def _notes(run: ScoredRun) -> Iterator[str]:
     scores = run.scores
     if skipped := run.settings.get("skipped_rows"):
-        yield f"{skipped} rows were left out for want of predictions."
+        yield f"Left out for want of predictions: {counted(skipped, 'row')}."
     if error := next((row.prediction.error for row in run.rows if row.prediction.error), None):
-        retry = " Repeat the command to retry them." if "endpoint" in run.settings else ""
-        yield f"{scores.failed} rows have no reply, and count as wrong.{retry} The first: {error:.300}"
+        retry = " Repeat the command to try again." if "endpoint" in run.settings else ""
+        yield f"Without a reply, and so wrong: {counted(scores.failed, 'row')}.{retry} The first: {error:.300}"
     if scores.cut_off:
-        yield f"{scores.cut_off} replies were cut off. Raise --max-new-tokens, with a new output folder."
+        yield f"Replies that were cut off: {scores.cut_off:,}. Raise --max-new-tokens, with a new output folder."
     if scores.metric == "exact" and (wordy := sum(map(_is_wordy, run.rows))):
         yield (
-            f"{wordy} wrong answers hold the right one among other words. If they are meant to be right, ask for short "
-            "answers with `eval --open-instruction`, or choose another --metric."
+            f"In {counted(wordy, 'wrong answer')}, the right one stands among other words. If that should count, "
+            "ask for short answers with `eval --open-instruction`, or choose another --metric."
         )
     if run.judgement:
-        if run.judgement.overall.failed:
-            yield f"The judge gave no verdict on {run.judgement.overall.failed} rows. Repeat the command to retry them."
-    elif scores.metric == "judge":
+        if failed := run.judgement.overall.failed:
+            yield f"The judge gave no verdict on {counted(failed, 'row')}. Repeat the command to try again."
+    elif scores.metric == JUDGE:
         yield "These replies need a judge. Repeat the command with --judge-endpoint and --judge-model."
     elif scores.unscored:
         yield (
-            f"{scores.unscored} of {scores.total} rows have hidden answers, and so no score. {scores.unparsed} replies "
-            "are unreadable. With --output, a run on all the rows writes the submission file."
+            f"With a hidden answer, and so no score: {scores.unscored:,} of {counted(scores.total, 'row')}. Unreadable "
+            f"replies: {scores.unparsed:,}. With --output, a run on all the rows writes the submission file."
         )
 
 

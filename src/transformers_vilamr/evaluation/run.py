@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, ProcessorMixin, logging
 from ..data.checking import check_examples
 from ..data.journal import Journal
 from ..data.loading import load_examples
+from ..data.plurals import counted
 from ..data.problems import row_name
 from ..data.prompts import Prompts, Strategy
 from ..data.tables.arrow import iterate_rows
@@ -65,7 +66,7 @@ class Evaluation:
             raise ValueError(f"`{unrecordable[0]}` is not a plain value, so a run cannot record it. Leave it out.")
         self.task, self.output_dir, self.without_media, self.batch_size = task, output_dir, without_media, batch_size
         self.keep_going = keep_going
-        self.strategies = [Prompts(strategy=strategy).strategy for strategy in strategies]
+        self.strategies = [Prompts(strategy=strategy).strategy for strategy in strategies]  # It checks the name.
         named = {name: options.pop(name, None) for name in _GENERATE_DEFAULTS}
         named = _GENERATE_DEFAULTS | {name: value for name, value in named.items() if value is not None}
         self.options = named | options
@@ -150,7 +151,7 @@ class Evaluation:
         finished = {row_id: prediction for row_id, prediction in earlier.items() if prediction.error is None}
         if self.processes.rank == 0:
             total = len(self.task.questions)
-            print(f"{strategy}: {total - len(finished)} of {total} rows to answer.", file=sys.stderr)
+            print(f"{strategy}: {total - len(finished):,} of {counted(total, 'row')} to answer.", file=sys.stderr)
         if positions := self._own_share(finished):
             with folder.journal(self.processes.rank) as journal:
                 self._answer(model, processor, positions, finished, journal, {"strategy": strategy, **options})
@@ -209,7 +210,7 @@ class Evaluation:
         if extra := sorted(row_id for row_id in found.keys() - set(ids) if found[row_id].error is None):
             raise ValueError(f"'{folder.path}' has a reply for id '{extra[0]}', which the data lacks. Delete its line.")
         if lost := [row_id for row_id in ids if row_id not in found]:
-            raise OSError(f"{len(lost)} replies did not reach '{folder.path}'. Every process must see that folder.")
+            raise OSError(f"'{folder.path}' lacks {counted(len(lost), 'answered row')}. Every process must see it.")
         predictions = [found[row_id] for row_id in ids]
         folder.merge(predictions)
         if all(prediction.error for prediction in predictions):

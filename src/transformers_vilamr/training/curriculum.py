@@ -7,7 +7,9 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from torch.utils.data import Sampler
 
-from ..data.record import POOLS, REASONING, UNDERSTANDING, row_name
+from ..data.plurals import counted
+from ..data.problems import row_name
+from ..data.record import POOLS, REASONING, UNDERSTANDING
 
 DEFAULT_RATIOS = (0.4, 0.6, 0.8)
 
@@ -135,11 +137,11 @@ class CurriculumSampler(EpochSampler):
 
     def summary(self) -> str:
         seen = ", ".join(
-            f"{count:,} of {len(self.rows[pool]):,} {pool} rows" for pool, count in self.coverage().items()
+            f"{count:,} of {counted(len(self.rows[pool]), f'{pool} row')}" for pool, count in self.coverage().items()
         )
         shares = ", ".join(f"{ratio:.0%}" for ratio in self.reasoning_ratios)
-        rounds = f"{len(self.reasoning_ratios)} rounds of {self.round_size:,} rows"
-        return f"{rounds}, with {shares} reasoning. They cover {seen}."
+        rounds = f"{counted(len(self.reasoning_ratios), 'round')} of {counted(self.round_size, 'row')}"
+        return f"{rounds}, with {shares} reasoning. That covers {seen}."
 
     def _total_shares(self) -> dict[str, float]:
         ratios = self.reasoning_ratios

@@ -5,6 +5,7 @@ from pathlib import Path
 from huggingface_hub import ModelCard, ModelCardData
 from transformers import PreTrainedConfig
 
+from ..data.plurals import counted
 from ..model.configuration_vilamr import ViLaMRConfig
 from ..model.model_card import describe_parts, usage_snippet
 from .configuration import ViLaMRTrainingConfig
@@ -38,9 +39,9 @@ def build_model_card(
     )
     facts = [
         f"Tuned: {tuned}, at a rate of {args.learning_rate}.",
-        f"Steps: {schedule.num_steps:,}, of {schedule.step_size} rows each.",
+        f"Steps: {schedule.num_steps:,}, of {counted(schedule.step_size, 'row')} each.",
         f"Curriculum: {schedule.summary()}",
-        f"Data: {len(data.pools):,} rows about {images:,} images{origin}."
+        f"Data: {counted(len(data.pools), 'row')} about {counted(images, 'image')}{origin}."
         + (f" Sources: {sources}." if sources else ""),
         f"Strategy: `{data.strategy}`, which `generate` and `vilamr ask` use by default.",
     ]

@@ -8,6 +8,7 @@ import numpy as np
 from transformers import TrainerCallback, TrainerState
 
 from ..data.garbage import without_full_collections
+from ..data.plurals import counted
 from ..data.problems import Problems
 from .balancing import BalancedSampler
 from .configuration import ViLaMRTrainingConfig
@@ -30,22 +31,23 @@ class Schedule(TrainerCallback):
 
     def _choose_order(self, args: ViLaMRTrainingConfig) -> EpochSampler:
         seed = args.seed if args.data_seed is None else args.data_seed
-        grouping = {"group_keys": self.data.group_keys, "max_group_size": args.max_rows_per_image}
+        grouping: dict[str, Any] = {"group_keys": self.data.group_keys, "max_group_size": args.max_rows_per_image}
         if not any(self.data.pools) and (args.reasoning_ratios or args.round_size):
             raise ValueError(
                 "`reasoning_ratios` and `round_size` need data with pools, but no row has a `pool`. Set each row's to "
                 "'understanding' or 'reasoning', or remove these settings to train in ordinary epochs."
             )
         if not any(self.data.pools) or not args.curriculum:
-            return EpochSampler(seed=seed, **grouping)  # type: ignore[arg-type]
-        self.data.find_missing_pools(problems := Problems(self.data.row_numbers))
+            return EpochSampler(seed=seed, **grouping)
+        problems = Problems(self.data.row_numbers)
+        self.data.find_missing_pools(problems)
         problems.raise_if_any("have no pool")
         ratios, round_size = args.reasoning_ratios or DEFAULT_RATIOS, args.round_size
         if round_size is None and args.max_steps > 0:  # Or else a short run would never leave the first round.
             round_size = math.ceil(args.max_steps / len(ratios)) * self.step_size
             if (len(ratios) - 1) * round_size >= args.max_steps * self.step_size:  # The last round would not start.
                 round_size = max(round_size - self.step_size, self.step_size)
-        return CurriculumSampler(self.data.pools, ratios, round_size, seed, multiple_of=self.step_size, **grouping)  # type: ignore[arg-type]
+        return CurriculumSampler(self.data.pools, ratios, round_size, seed, multiple_of=self.step_size, **grouping)
 
     def on_epoch_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         # `set_epoch` does not get through accelerate's wrappers on a resumed run.
@@ -61,7 +63,7 @@ class Schedule(TrainerCallback):
         if isinstance(self.order, CurriculumSampler):
             text = self.order.summary()
         else:
-            text = f"Ordinary epochs of {len(self.order):,} rows."
+            text = f"Ordinary epochs of {counted(len(self.order), 'row')}."
         if self.num_steps < self.steps_per_epoch:
             text += f" The run stops after {self.num_steps:,} of the {self.steps_per_epoch:,} steps that this takes."
         return text
@@ -88,9 +90,9 @@ class Schedule(TrainerCallback):
         first, last = np.full(num_rows, len(rows)), np.full(num_rows, -1)
         np.minimum.at(first, rows, batches)
         np.maximum.at(last, rows, batches)
-        only_batch: dict[str, int | None] = {}
+        only_batch: dict[str, int | None] = {}  # None for an image that several batches hold.
         for keys, its_first, its_last in zip(self.data.image_keys, first.data, last.data, strict=True):
             for key in keys if its_last >= 0 else ():
-                if not only_batch.setdefault(key, its_first) == its_first == its_last:
+                if its_first != its_last or only_batch.setdefault(key, its_first) != its_first:
                     only_batch[key] = None
         return {key for key, batch in only_batch.items() if batch is not None}
