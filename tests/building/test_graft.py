@@ -62,7 +62,11 @@ def test_unsupported_donor_gets_the_supported_ones(parts):
 
 @pytest.mark.parametrize(
     ("option", "message"),
-    [({"num_prefix_token": 4}, "Did you mean `num_prefix_tokens`"), ({"spatial_merge_size": 1}, "The donor decides")],
+    [
+        ({"num_prefix_token": 4}, "Did you mean `num_prefix_tokens`"),
+        ({"spatial_merge_size": 1}, "The donor decides"),
+        ({"max_tiles": 100}, "between 1 and 36"),
+    ],
 )
 def test_bad_option_is_refused(parts, option, message):
     with pytest.raises(ValueError, match=message):

@@ -1,5 +1,7 @@
 """What a process other than the one that saved a model can do with it."""
 
+import dataclasses
+import json
 import os
 import subprocess
 import sys
@@ -9,10 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForImageTextToText, AutoModelForMultimodalLM
+from transformers import AutoModel, AutoModelForImageTextToText, AutoModelForMultimodalLM, PreTrainedConfig
 
 import transformers_vilamr as vilamr
 from tests import tiny
+from transformers_vilamr.building.loading import load_model
 
 RECORD = """
 import torch
@@ -130,6 +133,33 @@ def test_missing_bare_parameters_are_reported_and_initialised(parts, tmp_path):
     assert 0.01 < model.model.connector.prefix.std() < 0.04
     for suffix, value in {".gamma": 1e-6, ".grn.weight": 0}.items():
         assert (torch.cat([model.get_parameter(key) for key in removed if key.endswith(suffix)]) == value).all()
+
+
+def test_weights_that_cannot_be_used_are_named(checkpoint):
+    path = Path(checkpoint, "model.safetensors")
+    weights = {key: weight.clone() for key, weight in load_file(path).items()}
+    key = "model.connector.gate.bias"
+    save_file(weights | {key: torch.zeros(3)}, path)
+    with pytest.raises(ValueError, match=rf"{key} has the shape \(3,\)"):
+        load_model(checkpoint)
+    save_file({name: weight for name, weight in weights.items() if name != key}, path)
+    with pytest.raises(ValueError, match=f"lacks 1 weight of .* {key}"):
+        load_model(checkpoint)
+    os.truncate(path, 1000)
+    with pytest.raises(ValueError, match="damaged"):
+        load_model(checkpoint)
+
+
+def test_a_checkpoint_spells_out_its_defaults_so_that_a_release_can_change_them(checkpoint):
+    config, processor = (
+        json.loads(Path(checkpoint, name).read_text()) for name in ("config.json", "processor_config.json")
+    )
+    ours, common = (
+        {field.name for field in dataclasses.fields(cls)} for cls in (vilamr.ViLaMRConfig, PreTrainedConfig)
+    )
+    assert ours - common <= config.keys()
+    assert {"image_seq_length", "image_token", "view_format", "tile_format"} <= processor.keys()
+    assert {"fit", "max_tiles", "size", "resample", "image_mean", "image_std"} <= processor["image_processor"].keys()
 
 
 def test_importing_the_package_and_its_commands_loads_no_slow_library():

@@ -49,7 +49,7 @@ def test_the_command_prints_all_problems_and_fails(table):
 def test_data_that_is_not_for_training_is_shown_the_way_on(table, checkpoint):
     table.write_text("image,question\na.png,Q?\n")
     result = CliRunner().invoke(app, ["check", str(table), "--model", str(checkpoint)])
-    assert "--no-training" in str(result.exception) and "1 different images" in result.output
+    assert "--no-training" in str(result.exception) and "with 1 different image\n" in result.output
     assert CliRunner().invoke(app, ["check", str(table), "--no-training"]).exit_code == 0
 
 

@@ -1,5 +1,6 @@
 """Recipes as people type and save them. All of them here are synthetic."""
 
+import json
 import os
 import random
 
@@ -181,6 +182,18 @@ def test_a_recipe_takes_splits_and_column_names(recipe):
     assert list(trainer.train_dataset["answer"]) == ["learn"] * 3
     assert list(trainer.eval_dataset["answer"]) == ["held_out"] * 2
     assert "eval_loss" in trainer.state.log_history[-1]
+
+
+def test_an_adapter_loads_on_the_revision_that_it_was_tuned_on(recipe, tmp_path, monkeypatch):
+    run_recipe(recipe, ["--use_peft", "--model_revision", "v2"])
+    assert json.loads((tmp_path / "out/adapter_config.json").read_text())["revision"] == "v2"
+
+    def load_complete(*_, revision, **options):
+        raise LookupError(revision)
+
+    monkeypatch.setattr(loading, "load_complete", load_complete)
+    with pytest.raises(LookupError, match="v2"):
+        loading.load_model(tmp_path / "out")
 
 
 @pytest.mark.parametrize("is_trusted", [False, True])

@@ -10,7 +10,8 @@ from transformers.utils import PROCESSOR_NAME, find_adapter_config_file, has_fil
 
 from ..hardware import default_device, default_dtype
 from .graft import graft
-from .parts import Name, check_options, load_complete
+from .options import check_is_known
+from .parts import Name, load_complete
 
 BASE_FOLDER, ADAPTER_FOLDER = "base", "adapter"
 
@@ -32,7 +33,8 @@ def load_pretrained(
 
     if image_processor_options:
         image_processor = processor.image_processor
-        check_options(image_processor_options, image_processor.valid_kwargs.__annotations__, type(image_processor))
+        for option in image_processor_options:
+            check_is_known(option, image_processor.valid_kwargs.__annotations__, within="image_processor_options")
         processor.image_processor = type(image_processor).from_dict(image_processor.to_dict() | image_processor_options)
     return model, processor
 
@@ -48,7 +50,8 @@ def load_model(name: Name, *, trainable: bool = False, **options: Any) -> PreTra
         return load_complete(AutoModelForMultimodalLM, name, **options)
 
     revision = options.pop("revision", None)
-    base = load_complete(AutoModelForMultimodalLM, find_base(name, revision), **options)
+    base_name, base_revision = find_base(name, revision)
+    base = load_complete(AutoModelForMultimodalLM, base_name, revision=base_revision or "main", **options)
     # By default PEFT only warns when a key does not match, and the result is just the base.
     try:
         return PeftModel.from_pretrained(
@@ -64,7 +67,7 @@ def load_processor(name: Name, revision: str | None = None, trust_remote_code: b
     """PEFT's own `save_pretrained` writes no processor, so an adapter may have only its base's."""
     name = os.fspath(name)
     if is_adapter(name, revision) and not has_file(name, PROCESSOR_NAME, revision=revision):
-        name, revision = find_base(name, revision), None
+        name, revision = find_base(name, revision)
     return AutoProcessor.from_pretrained(name, revision=revision or "main", trust_remote_code=trust_remote_code)
 
 
@@ -72,15 +75,17 @@ def is_adapter(name: Name, revision: str | None = None) -> bool:
     return find_adapter_config_file(os.fspath(name), revision=revision) is not None
 
 
-def find_base(adapter: str, revision: str | None) -> str:
-    base = PeftConfig.from_pretrained(adapter, revision=revision).base_model_name_or_path
+def find_base(adapter: str, revision: str | None = None) -> tuple[str, str | None]:
+    """The name of the adapter's base, and the base's own revision if the adapter records one."""
+    config = PeftConfig.from_pretrained(adapter, revision=revision)
+    base = config.base_model_name_or_path
     if not base:
         raise ValueError(f"The adapter '{adapter}' names no base. Save the model first, and adapt the saved one.")
     # A run folder keeps its base beside its adapters, wherever it has been moved.
     folder = Path(adapter).resolve()
     is_in_run_folder = folder.name == ADAPTER_FOLDER or folder.name.startswith("checkpoint-")
     if is_in_run_folder and Path(base).name == BASE_FOLDER and (folder.parent / BASE_FOLDER).is_dir():
-        return str(folder.parent / BASE_FOLDER)
+        return str(folder.parent / BASE_FOLDER), None
     if Path(base).is_absolute() and not Path(base).is_dir():
         raise FileNotFoundError(f"The adapter's base '{base}' is gone. Correct the path in its adapter_config.json.")
-    return base
+    return base, config.revision

@@ -1,21 +1,22 @@
 """Loading pretrained parts, and joining their weights into one model."""
 
 import dataclasses
-import difflib
 import os
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
+from safetensors import SafetensorError
 from timm.models import load_model_config_from_hf
 from timm.models._hub import load_model_config_from_path
 from transformers import GenerationConfig, PreTrainedModel, logging
 
+from ..data.plurals import counted
 from ..model.configuration_vilamr import ViLaMRConfig
 from ..model.connector import ViLaMRConnector
 from ..model.modeling_vilamr import ViLaMRForConditionalGeneration
+from .options import check_is_known
 
 Name = str | os.PathLike[str]
 Weights = dict[str, torch.Tensor]
@@ -48,28 +49,30 @@ def load_conv_tower(name: Name) -> ConvTower:
 
 
 def load_complete(auto_class: Any, name: Name, **kwargs: Any) -> PreTrainedModel:
-    """`from_pretrained`, except that a missing weight is an error and not a random one."""
+    """`from_pretrained`, except that a missing or misshapen weight is an error that names it."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # The load report would list every layer that is left out on purpose.
     try:
-        model, report = auto_class.from_pretrained(name, output_loading_info=True, **kwargs)
+        # Transformers' own error for a wrong shape only points to that report.
+        options = kwargs | {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        model, report = auto_class.from_pretrained(name, **options)
+    except SafetensorError as error:
+        raise ValueError(f"The weights of '{name}' are damaged ({error}). Copy or download them again.") from None
     finally:
         logging.set_verbosity(verbosity)
+    remedy = "Check that its weights are complete, and belong to its config.json."
     if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"'{name}' lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}.")
+        lacking = f"{counted(len(missing), 'weight')} of a {type(model).__name__}"
+        raise ValueError(f"'{name}' lacks {lacking}, such as {missing[0]}. {remedy}")
+    if report["mismatched_keys"]:
+        key, stored, expected = min(report["mismatched_keys"])
+        raise ValueError(f"In '{name}', {key} has the shape {tuple(stored)}, not {tuple(expected)}. {remedy}")
     return model
 
 
 def check_config_options(options: dict[str, Any]) -> None:
-    check_options(options, [field.name for field in dataclasses.fields(ViLaMRConfig)], ViLaMRConfig)
-
-
-def check_options(options: dict[str, Any], known: Collection[str], owner: type) -> None:
-    """Refuse a misspelt option, which Transformers would keep and ignore."""
     for option in options:
-        if option not in known:
-            [nearest] = difflib.get_close_matches(option, known, n=1, cutoff=0)
-            raise ValueError(f"`{option}` is not an option of `{owner.__name__}`. Did you mean `{nearest}`?")
+        check_is_known(option, [field.name for field in dataclasses.fields(ViLaMRConfig)], within="ViLaMRConfig")
 
 
 def join_parts(

@@ -9,13 +9,14 @@ from ..building import graft as grafting
 from ..building import merge as merging
 from ..building.output import check_is_free, save_whole
 from ..building.parts import DEFAULT_CONV_TOWER
+from ..model.image_processing_vilamr import MAX_TILES
 from .options import DtypeName
 
 app = typer.Typer()
 
 Output = Annotated[Path, typer.Option(help="A new folder for the model.")]
 ConvTower = Annotated[str, typer.Option(help="Hub id or folder of a timm ConvNeXt.")]
-MaxTiles = Annotated[int, typer.Option(min=1, max=36, help="With 4 or more, images are also cut into tiles.")]
+MaxTiles = Annotated[int, typer.Option(min=1, max=MAX_TILES, help="With 4 or more, images are also cut into tiles.")]
 Dtype = Annotated[DtypeName | None, typer.Option(help="Defaults to the source's, or to float32 where that is faster.")]
 PrefixTokens = Annotated[int, typer.Option(min=0, help="Learned tokens in front of each image.")]
 Gate = Annotated[bool, typer.Option(help="Mix the towers with a gate, or take their mean.")]

@@ -61,6 +61,7 @@ class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
         self.auto_map = dict(IMAGE_PROCESSOR_AUTO_MAP)
         if self.fit not in ("pad", "crop", "stretch"):
             raise ValueError(f"`fit` must be 'pad', 'crop' or 'stretch', but is {self.fit!r}.")
+        _check_max_tiles(self.max_tiles)
 
     def fetch_images(self, images: Any) -> Any:
         """Take what Transformers' image processors take, but decode it so that transparency and 16 bits survive."""
@@ -77,8 +78,7 @@ class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
     def get_tile_grid(self, height: int, width: int, max_tiles: int | None = None) -> tuple[int, int]:
         """Rows and columns of tiles for an image of this size, or (0, 0) if it gets only the whole view."""
         max_tiles = self.max_tiles if max_tiles is None else max_tiles
-        if max_tiles not in range(1, MAX_TILES + 1):
-            raise ValueError(f"`max_tiles` must be between 1 and {MAX_TILES}, but is {max_tiles}.")
+        _check_max_tiles(max_tiles)
         if max_tiles < 4:
             return 0, 0
         side = self.size["height"]
@@ -143,6 +143,11 @@ class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> Any:
         write_auto_module(save_directory)
         return super().save_pretrained(os.fspath(save_directory), push_to_hub=push_to_hub, **kwargs)
+
+
+def _check_max_tiles(max_tiles: int) -> None:
+    if max_tiles not in range(1, MAX_TILES + 1):
+        raise ValueError(f"`max_tiles` must be between 1 and {MAX_TILES}, but is {max_tiles}.")
 
 
 def _scale_longest_edge(height: int, width: int, edge: int) -> tuple[int, int]:

@@ -16,6 +16,7 @@ from ..data.checking import checked_rows
 from ..data.garbage import without_full_collections
 from ..data.loading import row_numbers
 from ..data.media_inputs import MediaProcessor, PreparedMedium
+from ..data.plurals import counted
 from ..data.problems import DataError, Problem, Problems
 from ..data.prompts import Prompts
 from .labels import Labeller
@@ -78,9 +79,8 @@ def _measurer(model: str | None, max_length: int | None) -> RowMeasurer:
     name = model or DEFAULT_DONOR
     try:
         processor = load_processor(name)
-        config = AutoConfig.from_pretrained(
-            find_base(name, None) if is_adapter(name) else name, trust_remote_code=False
-        )
+        base, revision = find_base(name) if is_adapter(name) else (name, None)
+        config = AutoConfig.from_pretrained(base, revision=revision or "main", trust_remote_code=False)
     except OSError as error:
         raise OSError(
             f"The processor of '{name}' cannot be loaded. Give another --model, or check without one by "
@@ -102,7 +102,7 @@ def _describe(dataset: datasets.Dataset, num_images: int) -> dict[str, str]:
         pools.update(batch["pool"])
         tags |= {name: None for row in batch["tags"] for name in row}
     return {
-        "Rows": f"{len(dataset):,}, with {num_images:,} different images",
+        "Rows": f"{len(dataset):,}, with {counted(num_images, 'different image')}",
         "Pools": ", ".join(f"{count:,} {pool or 'without a pool'}" for pool, count in pools.most_common()),
         "Tags": f"{', '.join(tags) or 'none':.500}",
     }
@@ -126,4 +126,6 @@ def _describe_rounds(summary: DataSummary, training: dict[str, Any]) -> str:
     from .schedule import Schedule
 
     schedule = Schedule(summary, ViLaMRTrainingConfig(**training))
-    return f"{schedule.summary()} That is {schedule.num_steps:,} steps of {schedule.step_size} rows."
+    return (
+        f"{schedule.summary()} That is {counted(schedule.num_steps, 'step')} of {counted(schedule.step_size, 'row')}."
+    )

@@ -16,8 +16,9 @@ from transformers.trainer_pt_utils import AcceleratorConfig
 from transformers.training_args import _convert_str_dict
 from trl import ModelConfig
 
+from ..building.options import check_is_known
 from .configuration import ViLaMRTrainingConfig
-from .recipe_yaml import check_is_known, read_settings, read_value
+from .recipe_yaml import read_settings, read_value
 
 
 @dataclasses.dataclass

@@ -1,20 +1,24 @@
 """Reading settings from YAML. A setting's type decides what its text means, so `no` and `5e-5` are what they seem."""
 
 import contextlib
-import difflib
 import math
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import pydantic
 import yaml
 
+from ..building.options import check_is_known
+
 _LARGEST_RECIPE_BYTES = 100_000
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _VALIDATION = pydantic.ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 # What was wanted, by the first word of pydantic's name for the error.
-_EXPECTED = {"int": "a whole number", "float": "a number", "finite": "a number", "bool": "true or false"} | {
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a number",
+    "bool": "true or false",
     "dict": "a mapping, such as {name: value}",
     "list": "a list",
 }
@@ -41,15 +45,6 @@ def read_settings(path: Path, types: dict[str, Any]) -> dict[str, Any]:
 def read_value(name: str, text: str, its_type: Any) -> Any:
     """A flag's value, written as in a recipe."""
     return _typed(name, _compose(text, f"--{name}"), its_type)
-
-
-def check_is_known(name: str, known: Collection[str], within: str | None = None) -> None:
-    if name not in known:
-        [nearest] = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
-        if (shortened := name.partition("_")[2]) in known:  # As `torch_dtype` became `dtype`.
-            nearest = shortened
-        place = f" of `{within}`" if within else ""
-        raise ValueError(f"`{' '.join(name.split()):.80}` is not a setting{place}. Did you mean `{nearest}`?")
 
 
 def _compose(content: bytes | str, source: str) -> yaml.Node | None:
