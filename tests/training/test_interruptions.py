@@ -305,9 +305,9 @@ def test_overwriting_replaces_the_model_and_keeps_the_users_files(make_recipe, t
     assert "Steps: 2," in (out / "README.md").read_text()
     for name in names:
         (out / name).parent.mkdir(exist_ok=True)
-        (out / name).write_text("Mine.")
+        (out / name).write_text("- vilamr train recipe.yaml")
     run_recipe(recipe, ["--overwrite_output_dir", "--max_steps", "1", "--save_total_limit", "0"])
-    assert [(out / name).read_text() for name in names] == ["Mine."] * len(names)
+    assert [(out / name).read_text() for name in names] == ["- vilamr train recipe.yaml"] * len(names)
     with pytest.raises(ValueError, match="this run could delete"):
         run_recipe(recipe, ["--overwrite_output_dir", "--model_name_or_path", str(out / "checkpoint-1")])
     assert resuming.checkpoints(out) == [out / "checkpoint-1"]

@@ -13,7 +13,7 @@ from ..building.loading import ADAPTER_FOLDER, BASE_FOLDER
 from ..building.merge import load_merged
 from ..building.output import remove_model, staged
 
-_TAG_OF_OUR_CARDS = b"- vilamr"
+_TAG_OF_OUR_CARDS = b"- vilamr"  # A whole line of the metadata.
 
 
 class AdapterSaver:
@@ -24,18 +24,17 @@ class AdapterSaver:
         self.processor = processor
         name = model.get_base_model().name_or_path
         self.is_base_unsaved = not name
-        self.local_base = Path(name).resolve() if name and Path(name).is_dir() else None
-        if self.is_base_unsaved:
-            self.local_base = (output_dir / BASE_FOLDER).resolve()
-        if self.local_base:
-            self._name_base(self.local_base)
+        self.is_base_local = self.is_base_unsaved or Path(name).is_dir()
+        self.base_folder = Path(name or output_dir / BASE_FOLDER).resolve()  # Unused for a base on the Hub.
+        if self.is_base_local:
+            self._name_base(self.base_folder)
         self._has_written_base = False
 
     def must_merge(self, is_pushed: bool) -> bool:
-        return self.is_base_unsaved or (is_pushed and self.local_base is not None)
+        return self.is_base_unsaved or (is_pushed and self.is_base_local)
 
     def check_destination(self, folder: Path, is_pushed: bool) -> None:
-        if folder.resolve() == self.local_base:
+        if self.is_base_local and folder.resolve() == self.base_folder:
             raise ValueError(f"'{folder}' holds the model that is being tuned. Choose another `output_dir`.")
         if not self.must_merge(is_pushed) and (folder / CONFIG_NAME).exists():
             raise ValueError(
@@ -46,28 +45,27 @@ class AdapterSaver:
         """Give a model that was just grafted or assembled a place, which its checkpoints can name."""
         if not self.is_base_unsaved or self._has_written_base:
             return
-        assert self.local_base is not None
-        with staged(self.local_base) as staging:
+        with staged(self.base_folder) as staging:
             self.model.get_base_model().save_pretrained(staging, state_dict=get_base_model_state_dict(self.model))
             self.processor.save_pretrained(staging)
             weights = [path.name for path in staging.glob("*.safetensors")]
-            if self.local_base.exists() and filecmp.cmpfiles(staging, self.local_base, weights, False)[0] != weights:
+            unchanged, _, _ = filecmp.cmpfiles(staging, self.base_folder, weights, shallow=False)
+            if self.base_folder.exists() and unchanged != weights:
                 # An earlier run's adapter would load on this other base without complaint. Its merged model stays.
-                remove_model(self.local_base.with_name(ADAPTER_FOLDER))
+                remove_model(self.base_folder.with_name(ADAPTER_FOLDER))
         self._has_written_base = True
 
     def save_merged(self, folder: Path, staging: Path, save_adapter: Callable[[str], None]) -> None:
         """Merges a copy from disk, so that the model in training, which may be sharded or quantised, stays as it is."""
-        assert self.local_base is not None
         base = (folder / BASE_FOLDER).resolve()
-        if base != self.local_base:
-            others = shutil.ignore_patterns(*(path.name for path in self.local_base.iterdir() if path.is_dir()))
-            shutil.copytree(self.local_base, staging / BASE_FOLDER, ignore=others)
+        if base != self.base_folder:
+            subfolders = shutil.ignore_patterns(*(path.name for path in self.base_folder.iterdir() if path.is_dir()))
+            shutil.copytree(self.base_folder, staging / BASE_FOLDER, ignore=subfolders)
         self._name_base(base)
         try:
             save_adapter(str(staging / ADAPTER_FOLDER))
         finally:
-            self._name_base(self.local_base)
+            self._name_base(self.base_folder)
         merged = load_merged(staging / ADAPTER_FOLDER)
         merged.generation_config = self.model.generation_config
         merged.save_pretrained(staging)
@@ -90,5 +88,6 @@ def save_final(
         else:
             save_as_trainer_does(str(staging))
         (staging / "README.md").write_text(card, encoding="utf-8")
-        if (folder / "README.md").exists() and _TAG_OF_OUR_CARDS not in (folder / "README.md").read_bytes():
+        earlier_card = folder / "README.md"
+        if earlier_card.exists() and _TAG_OF_OUR_CARDS not in earlier_card.read_bytes().splitlines():
             (staging / "README.md").unlink()  # The user's own stays.
