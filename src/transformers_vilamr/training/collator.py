@@ -17,6 +17,9 @@ from .frozen_towers import BatchImage
 from .labels import IGNORED, LabelledRow, Labeller
 from .packing import pack
 
+# Numbers one row's tokens, given their ids and its images' grids.
+Positions = Callable[[list[int], Tensors], torch.Tensor]
+
 
 @dataclasses.dataclass
 class _Row:
@@ -24,6 +27,9 @@ class _Row:
     images: list[BatchImage]
     layouts: list[PreparedMedium]
     pool: int  # An index into POOLS, or one past its end.
+
+    def numbered_by(self, positions: Positions) -> torch.Tensor:
+        return positions(self.tokens.ids, concatenate([layout.grid for layout in self.layouts]))
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -38,8 +44,7 @@ class RecordCollator:
 
     labeller: Labeller
     images: MediaProcessor
-    # Numbers one row's tokens. None for a model that is left to number them, which rules out packing.
-    positions: Callable[[list[int], Tensors], torch.Tensor] | None
+    positions: Positions | None  # None for a model that is left to number its tokens, which rules out packing.
     packs: bool
     cache: FeatureCache | None = None
     fingerprint: str = ""
@@ -47,7 +52,7 @@ class RecordCollator:
     def __call__(self, records: list[Record]) -> dict[str, Any]:
         images: dict[str, tuple[BatchImage, PreparedMedium]] = {}
         rows = [self._prepare(record, images) for record in records]
-        batch, places = self._packed(rows) if self.packs else self._padded(rows)
+        batch, places = self._packed(rows, self.positions) if self.packs and self.positions else self._padded(rows)
         labels = [torch.tensor(row.tokens.labels[1:]) for row in rows]
         is_labelled = torch.cat(labels) != IGNORED
         pools = torch.cat([torch.full_like(its_labels, row.pool) for row, its_labels in zip(rows, labels, strict=True)])
@@ -72,11 +77,11 @@ class RecordCollator:
         tokens = self.labeller.label(messages, [layout.text for layout in layouts])
         return _Row(tokens, images, layouts, POOLS.index(record["pool"]) if record["pool"] else len(POOLS))
 
-    def _packed(self, rows: list[_Row]) -> tuple[dict[str, Any], list[torch.Tensor]]:
+    def _packed(self, rows: list[_Row], positions: Positions) -> tuple[dict[str, Any], list[torch.Tensor]]:
         packed = pack([row.tokens.ids for row in rows], [self._share_key(row) for row in rows])
         batch = {
             "input_ids": packed.fill([torch.tensor([row.tokens.ids]) for row in rows]),
-            "position_ids": as_position_ids(packed.fill(self._positions(rows))),
+            "position_ids": as_position_ids(packed.fill([row.numbered_by(positions) for row in rows])),
             "attend": packed.attention,
             "images": [image for index in packed.first_rows for image in rows[index].images],
         }
@@ -94,17 +99,13 @@ class RecordCollator:
             "images": [image for row in rows for image in row.images],
         }
         if self.positions:
-            batch["position_ids"] = pad([row.T for row in self._positions(rows)], 0).permute(2, 0, 1).squeeze(0)
+            positions = pad([row.numbered_by(self.positions).T for row in rows], 0)  # (rows, tokens, 1 or 3 axes)
+            batch["position_ids"] = positions.permute(2, 0, 1).squeeze(0)
         else:
             for key in {key for row in rows for layout in row.layouts for key in layout.token_type_keys}:
                 batch[key] = torch.tensor(self.images.processor.create_mm_token_type_ids(batch["input_ids"]))
         width = batch["input_ids"].shape[1]
         return batch, [torch.arange(len(row_ids)) + index * width for index, row_ids in enumerate(ids)]
-
-    def _positions(self, rows: list[_Row]) -> list[torch.Tensor]:
-        assert self.positions is not None
-        grids = [[layout.grid for layout in row.layouts] for row in rows]
-        return [self.positions(row.tokens.ids, concatenate(grid)) for row, grid in zip(rows, grids, strict=True)]
 
     def _share_key(self, row: _Row) -> Hashable:
         """Equal for rows that are the same up to the end of their last image."""

@@ -33,16 +33,18 @@ def pack(rows: Sequence[list[int]], share_keys: Sequence[Hashable]) -> Pack:
     """Rows with the same key share their common start. Equal ids alone would not show that the images are equal."""
     groups: dict[Hashable, list[int]] = {}
     for index, key in enumerate(share_keys):
-        groups.setdefault((index,) if key is None else (None, key), []).append(index)
+        groups.setdefault(("alone", index) if key is None else ("shared", key), []).append(index)
 
     places: dict[int, torch.Tensor] = {}
     roots, branches, end = [], [], 0
     for members in groups.values():
         shared = min(common_prefix_length(rows[members[0]], rows[member]) for member in members)
-        root = torch.arange(end, end := end + shared)
+        root = torch.arange(end, end + shared)
+        end += shared
         roots.append(root)
         for member in members:
-            own = torch.arange(end, end := end + len(rows[member]) - shared)
+            own = torch.arange(end, end + len(rows[member]) - shared)
+            end += len(own)
             places[member] = torch.cat([root, own])
             if len(own):
                 branches.append((own, places[member]))
@@ -68,6 +70,7 @@ class PackedAttention:
             self.branch_mask = keys <= root_lengths + queries.unsqueeze(1)
             padded_places.append(self.branch_index.flatten())
         places = torch.cat(padded_places)
+        # Takes the padded outputs back to the pack's order. The padding, at -1, sorts first and is dropped.
         self.output_index = places.argsort()[(places < 0).sum() :]
 
     def to(self, device: torch.device) -> "PackedAttention":

@@ -48,8 +48,9 @@ class DataSummary:
 
 
 def taught_strategy(record: Record) -> Strategy:
-    strategies: list[Strategy] = ["cod", "cod+cot"] if record["description"] else ["direct", "cot"]
-    return strategies[record["rationale"] is not None]
+    if record["rationale"] is None:
+        return "cod" if record["description"] else "direct"
+    return "cod+cot" if record["description"] else "cot"
 
 
 def check_rows(
@@ -64,8 +65,9 @@ def check_rows(
 @without_full_collections()
 def summarize_rows(dataset: datasets.Dataset, measurer: "RowMeasurer", problems: Problems) -> DataSummary:
     """It has an entry for every row, also for those that it adds to `problems`."""
-    summary = DataSummary([], [], array.array("q"), "direct", collections.Counter(), "", problems.row_numbers)
-    strategies: dict[bool, collections.Counter[Strategy]] = collections.defaultdict(collections.Counter)
+    summary = DataSummary([], [], array.array("q"), "cod", collections.Counter(), "", problems.row_numbers)
+    in_understanding: collections.Counter[Strategy] = collections.Counter()
+    in_other_rows: collections.Counter[Strategy] = collections.Counter()
     digest = xxhash.xxh3_128()
     for position, (record, images) in enumerate(checked_rows(dataset, problems)):
         try:
@@ -78,11 +80,13 @@ def summarize_rows(dataset: datasets.Dataset, measurer: "RowMeasurer", problems:
         summary.estimated_lengths.append(length)
         summary.sources[record["source"]] += 1
         if record["answer"] is not None:
-            strategies[record["pool"] == UNDERSTANDING][taught_strategy(record)] += 1
+            strategies = in_understanding if record["pool"] == UNDERSTANDING else in_other_rows
+            strategies[taught_strategy(record)] += 1
         digest.update(f"{record['pool']}{keys}".encode() + text)
 
     # The rounds end on reasoning rows, so those say what the model is for.
-    [(summary.strategy, _)] = (strategies[False] or strategies[True] or collections.Counter(["cod"])).most_common(1)
+    if strategies := in_other_rows or in_understanding:
+        [(summary.strategy, _)] = strategies.most_common(1)
     summary.fingerprint = digest.hexdigest()
     return summary
 

@@ -1,6 +1,5 @@
 """What `vilamr train` does with an output folder that is not empty: resume, refuse, or start anew."""
 
-import contextlib
 import hashlib
 from pathlib import Path
 from typing import Any
@@ -45,20 +44,23 @@ class RunFolder:
             if checkpoint and not self.overwrite:  # This folder's checkpoints may be another run's.
                 resuming.check_layout(checkpoint, layout)
             return requested
-        if checkpoint and requested is False:
-            if not self.overwrite:
-                raise ValueError(
-                    f"'{self.path}' holds checkpoints. Remove `resume_from_checkpoint: false` to go on from them, "
-                    "or pass --overwrite_output_dir."
-                )
+        if checkpoint is None:
             return None
-        if checkpoint and self.overwrite and not requested:
-            # The wish to overwrite is about what was there before, not about this run's own progress.
-            with contextlib.suppress(ValueError):
-                resuming.check_layout(checkpoint, layout)
-                return str(checkpoint) if self._is_this_run else None
+        if requested is False and not self.overwrite:
+            raise ValueError(
+                f"'{self.path}' holds checkpoints. Remove `resume_from_checkpoint: false` to go on from them, "
+                "or pass --overwrite_output_dir."
+            )
+        if requested or not self.overwrite:
+            return str(checkpoint)
+        # The wish to overwrite is about what was there before, not about this run's own progress.
+        if requested is False or not self._is_this_run:
             return None
-        return str(checkpoint) if checkpoint else None
+        try:
+            resuming.check_layout(checkpoint, layout)
+        except ValueError:  # The same settings, but the data has changed.
+            return None
+        return str(checkpoint)
 
     def begin(self, is_resumed: bool) -> None:
         if self.overwrite and not is_resumed:
