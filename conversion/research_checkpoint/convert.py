@@ -37,6 +37,8 @@ def convert(
     output = Path(output).resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ValueError(f"'{output}' exists already. Remove it, or choose another --output.")
+    if output.is_mount():  # Such as a container's volume. The finished folder could not be renamed to it.
+        raise ValueError(f"'{output}' is a mount point. Give --output a new folder inside it.")
 
     release = open_release(checkpoint, language_model)
     vit, convnext = VisionTower(vision_tower, release.config), find_conv_tower(conv_tower)

@@ -204,7 +204,7 @@ def test_a_clip_of_another_depth_is_refused(vicuna, depth):
         vicuna.convert(vision_tower=clip)
 
 
-def test_wrong_options_name_the_remedy(vicuna):
+def test_wrong_options_name_the_remedy(vicuna, monkeypatch):
     with pytest.raises(ValueError, match=r"vicuna-13b-v1\.5.*--language-model"):
         vicuna.convert(vicuna.folder / "stage1")
     with pytest.raises(ValueError, match="Leave out --language-model"):
@@ -213,6 +213,9 @@ def test_wrong_options_name_the_remedy(vicuna):
         vicuna.convert(conv_tower="test_convnext2")
     with pytest.raises(ValueError, match="neither a folder nor a Hub id"):
         vicuna.convert(vicuna.scratch / "absent")
+    monkeypatch.setattr(Path, "is_mount", lambda path: path == vicuna.output.resolve())
+    with pytest.raises(ValueError, match="a new folder inside it"):
+        vicuna.convert()
 
 
 @pytest.mark.parametrize(
