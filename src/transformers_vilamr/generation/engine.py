@@ -16,10 +16,11 @@ from .drafts import Drafter
 from .key_values import CachedAttention, KeyValueCache, Span
 from .local import LocalModel
 from .packed_weights import packed_weights
+from .positions import as_position_ids
 from .rows import Row
 from .sampling import TokenChooser
 from .turns import TurnQueue
-from .unpadded import as_position_ids, delegated_attention
+from .unpadded import delegated_attention
 
 
 class _Limits(NamedTuple):

@@ -12,8 +12,8 @@ from ..data.messages import Part, media_parts
 from ..data.tokenization import common_prefix_length
 from .key_values import Snapshot
 from .local import LocalModel
+from .positions import position_function
 from .turns import Turn
-from .unpadded import position_function
 
 
 @dataclasses.dataclass

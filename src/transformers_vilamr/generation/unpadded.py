@@ -1,7 +1,6 @@
 """Running several rows through a model as one sequence without padding, with attention supplied by the caller."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,8 +8,6 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
-
-from ..data.media_inputs import Tensors
 
 # (layer, query, key, value, scale, dropout) -> (1, tokens, heads, head size). Inputs are (1, heads, tokens, head size).
 Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float | None, float], torch.Tensor]
@@ -80,27 +77,3 @@ def delegated_attention(model: PreTrainedModel) -> Iterator[None]:
     """Inside, the decoder builds no mask, and its attention is the `attend` argument of the forward pass."""
     with attention_switched(without_adapters(model).get_decoder().config, _IMPLEMENTATION), sdpa_kernel(_KERNELS):
         yield
-
-
-def position_function(model: PreTrainedModel) -> Callable[[list[int], Tensors], torch.Tensor]:
-    """Gives a row's positions: (1, tokens), or (3, tokens) for the Qwens, which number time, height and width."""
-    base = without_adapters(model).base_model
-    return functools.partial(_multimodal_positions, base) if hasattr(base, "get_rope_index") else _plain_positions
-
-
-def _plain_positions(ids: list[int], grids: Tensors) -> torch.Tensor:
-    return torch.arange(len(ids)).unsqueeze(0)
-
-
-def _multimodal_positions(base: PreTrainedModel, ids: list[int], grids: Tensors) -> torch.Tensor:
-    input_ids = torch.tensor([ids])
-    is_image = (input_ids == base.config.image_token_id).int()
-    positions, _ = base.get_rope_index(
-        input_ids, mm_token_type_ids=is_image, image_grid_thw=grids.get("image_grid_thw")
-    )
-    return positions[:, 0]
-
-
-def as_position_ids(positions: torch.Tensor) -> torch.Tensor:
-    """Rows' positions, joined, in the shape that the model takes."""
-    return positions if len(positions) == 1 else positions.unsqueeze(1)

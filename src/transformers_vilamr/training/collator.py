@@ -11,7 +11,7 @@ from .. import media
 from ..data.media_inputs import MediaProcessor, PreparedMedium, Tensors, concatenate
 from ..data.messages import media_parts
 from ..data.record import POOLS, Record
-from ..generation.unpadded import as_position_ids
+from ..generation.positions import as_position_ids
 from .feature_cache import FeatureCache
 from .frozen_towers import BatchImage
 from .labels import IGNORED, LabelledRow, Labeller

@@ -12,7 +12,8 @@ from ..building.loading import load_model, load_processor
 from ..data.loading import load_examples
 from ..data.media_inputs import MediaProcessor
 from ..data.prompts import Prompts
-from ..generation.unpadded import can_run_unpadded, is_known_family, position_function, without_adapters
+from ..generation.positions import position_function
+from ..generation.unpadded import can_run_unpadded, is_known_family, without_adapters
 from .collator import RecordCollator
 from .configuration import ViLaMRTrainingConfig
 from .feature_cache import FeatureCache, default_directory
