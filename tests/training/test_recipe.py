@@ -185,7 +185,7 @@ def test_a_recipe_takes_splits_and_column_names(recipe):
 
 
 def test_an_adapter_loads_on_the_revision_that_it_was_tuned_on(recipe, tmp_path, monkeypatch):
-    run_recipe(recipe, ["--use_peft", "--model_revision", "v2"])
+    assert run_recipe(recipe, ["--use_peft", "--model_revision", "v2"]).layout["model_revision"] == "v2"
     assert json.loads((tmp_path / "out/adapter_config.json").read_text())["revision"] == "v2"
 
     def load_complete(*_, revision, **options):

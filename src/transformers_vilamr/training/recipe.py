@@ -19,7 +19,10 @@ from .run_folder import RunFolder
 from .trainer import ViLaMRTrainer
 
 # What a resumed run must share with its checkpoint, besides what the trainer itself compares.
-_LAYOUT = ("model_name_or_path", "use_peft", "lora_r", "lora_alpha", "lora_target_modules", "image_processor_options")
+_LAYOUT = (
+    *("model_name_or_path", "model_revision", "image_processor_options"),
+    *("use_peft", "lora_r", "lora_alpha", "lora_target_modules"),
+)
 _USUAL_MODEL_OPTIONS = ("dtype", "attn_implementation", "device_map", "revision", "trust_remote_code", "cache_dir")
 
 
