@@ -9,7 +9,7 @@ from transformers import AutoModelForMultimodalLM, AutoProcessor
 
 import transformers_vilamr as vilamr
 from tests import tiny
-from tests.generation.reference import mixed_examples, outcomes
+from tests.generation.reference import mixed_examples, outcomes, plain_reply
 from transformers_vilamr.generation.cpu_attention import fast_vision_attention
 
 LIMITS = {"max_new_tokens": 6, "max_description_tokens": 6}
@@ -162,6 +162,12 @@ def test_a_bad_row_is_named_before_any_work(assembled, example, message):
     with pytest.raises(ValueError, match=f"Row 2 \\(id 'bad'\\): .*{message}"):
         vilamr.generate(*assembled, [{"question": "Fine?"}, example | {"id": "bad"}])
     assert calls == []
+
+
+def test_a_chat_may_show_an_image_without_a_word(assembled):
+    example = {"image": tiny.image(), "question": "", "instruction": ""}
+    [reply] = vilamr.generate(*assembled, [example], "direct", **LIMITS)
+    assert outcomes([reply]) == [plain_reply(*assembled, example, "direct", **LIMITS)]
 
 
 def test_audio_that_the_model_would_cut_is_refused(stock_models):

@@ -10,9 +10,10 @@ from typing import Any
 import datasets
 
 from ..data.benchmarks import find_benchmark, load_questions
-from ..data.loading import iterate_rows, load_examples
+from ..data.loading import load_examples
 from ..data.record import Record
 from ..data.sources import find_source, load_source, mix_sources
+from ..data.tables.arrow import iterate_rows
 
 logger = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 
+from ..data.plurals import counted
 from .leaks import Leak
 from .rows import Row
 
@@ -69,9 +70,7 @@ class CurationSummary:
         self.leaks[f"{leak.benchmark}: same {leak.shares} ({'removed' if leak.removes else 'reported only'})"] += 1
 
     def __str__(self) -> str:
-        total = "1 row" if self.rows == 1 else f"{self.rows:,} rows"
-        if self.beyond_limit:
-            total += f" of {self.rows + self.beyond_limit:,}"
+        total = counted(self.rows, "row") + (f" of {self.rows + self.beyond_limit:,}" if self.beyond_limit else "")
         pending = f", {self.pending:,} still to do" if self.pending else ""
         lines = [f"{total}: {self.kept:,} kept, {self.dropped:,} dropped, {self.failed:,} failed{pending}."]
         for title, counts in [

@@ -9,8 +9,9 @@ import torch
 from transformers import PreTrainedModel, ProcessorMixin, logging
 
 from ..data.messages import description_request
+from ..data.problems import row_name
 from ..data.prompts import Prompts, Strategy
-from ..data.record import Record, row_name, to_record
+from ..data.record import Record, to_record
 from .backends import open_backend
 from .endpoint import Endpoint, EndpointError
 from .strategies import Planner, Reply, Stage, media_identity

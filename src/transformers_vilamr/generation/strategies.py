@@ -12,9 +12,10 @@ import xxhash
 
 from .. import media
 from ..data.answers import read_answer
-from ..data.messages import description_request, has_media, to_messages
+from ..data.messages import description_request, has_media, has_question, to_messages
+from ..data.problems import row_name
 from ..data.prompts import Prompts, Strategy
-from ..data.record import Record, row_name
+from ..data.record import Record
 from ..data.tokenization import Message
 from .endpoint import EndpointRowError
 from .turns import Backend, Completion, FinishReason, Turn
@@ -84,7 +85,7 @@ class Planner:
                 self._repeats[index] = repeats
             uses[record["id"]] += 1
             try:
-                if not record["question"].strip():
+                if not has_question(record):
                     raise ValueError("it has no `question`.")
                 description = (record["description"] or "") if self._describes and has_media(record) else None
                 messages = to_messages(record, self.prompts, reason=self._reasons, description=description)
