@@ -37,3 +37,11 @@ def test_many_short_rows_and_a_long_one_in_turn_do_not_multiply_the_cache(shapes
     storage = cache.layer(0, like, *shapes[1])
     assert storage[0].numel() < 2 * 6400
     assert storage[:, 0, :, :100].all()
+
+
+def test_restoring_a_short_row_keeps_the_longer_ones():
+    cache = KeyValueCache()
+    long_row = cache.layer(0, torch.zeros(1, 1, 1), 1, 300)[:, 0, :, :300].normal_()
+    cache.restore(cache.save(0, 20), [300, 10])
+    assert torch.equal(cache.save(0, 300)[0], long_row)
+    assert torch.equal(cache.save(1, 10)[0], long_row[:, :, :10])
