@@ -144,9 +144,9 @@ def check_output(folder: Path, *inputs: object) -> None:
     """Refuse a folder that holds other things than an earlier run, or that holds one of the inputs."""
     folder = folder.expanduser().resolve()
     files.read_manifest(folder)
-    for data in inputs:
-        if isinstance(data, str | os.PathLike) and Path(data).expanduser().resolve().is_relative_to(folder):
-            raise ValueError(f"The output would replace its own input '{data}'. Choose another output folder.")
+    for path in (Path(data).expanduser() for data in inputs if isinstance(data, str | os.PathLike)):
+        if path.exists() and path.resolve().is_relative_to(folder):  # A benchmark's name or a Hub id is no file.
+            raise ValueError(f"The output would replace its own input '{path}'. Choose another output folder.")
 
 
 def _labellers(
