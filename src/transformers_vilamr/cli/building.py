@@ -47,7 +47,7 @@ def assemble(
     conv_tower: ConvTower = DEFAULT_CONV_TOWER,
     image_size: Annotated[int | None, typer.Option(min=1, help="Defaults to the ViT's own.")] = None,
     spatial_merge_size: Annotated[int, typer.Option(min=1, help="Side of the block that becomes one token.")] = 1,
-    conv_feature_norm: Annotated[bool, typer.Option(help="Normalise the conv features.")] = False,
+    conv_feature_norm: Annotated[bool, typer.Option(help="Standardise each channel of the conv features.")] = False,
     max_tiles: MaxTiles = 1,
     num_prefix_tokens: PrefixTokens = 24,
     gate: Gate = True,

@@ -33,7 +33,7 @@ class ViLaMRConfig(InstalledCodeMixin, PreTrainedConfig):
         conv_image_size (`int`, *optional*):
             Side of the square that the ConvNeXt sees. Defaults to the size at which its grid equals the ViT's.
         conv_feature_norm (`bool`, *optional*, defaults to `False`):
-            Whether the connector normalises the conv features.
+            Whether the connector standardises each channel of the conv features over the cells of a view.
         spatial_merge_size (`int`, *optional*, defaults to 1):
             Side of the block of grid cells that becomes one token.
         num_prefix_tokens (`int`, *optional*, defaults to 24):

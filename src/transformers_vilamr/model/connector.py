@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 from transformers.activations import ACT2FN
 
 from .configuration_vilamr import ViLaMRConfig
@@ -16,8 +17,8 @@ class ViLaMRConnector(nn.Module):
         self.feature_sizes = [vision_size, conv_size]
         self.grid_size = config.grid_size
         self.merge_size = config.spatial_merge_size
+        self.normalizes_conv = config.conv_feature_norm
 
-        self.conv_norm = nn.LayerNorm(conv_size) if config.conv_feature_norm else nn.Identity()
         self.vision_proj = nn.Linear(vision_size * self.merge_size**2, hidden_size)
         self.conv_proj = nn.Linear(conv_size * self.merge_size**2, hidden_size)
         self.gate = nn.Linear(2 * hidden_size, hidden_size) if config.use_gate else None
@@ -37,7 +38,11 @@ class ViLaMRConnector(nn.Module):
         """(views, cells, ViT channels + conv channels) -> each tower's (views, tokens, hidden)"""
         # The connector stays in float32 inside a half-precision model.
         vision, conv = tower_features.to(self.output_proj.bias.dtype).split(self.feature_sizes, dim=-1)
-        return self.vision_proj(self.merge_tokens(vision)), self.conv_proj(self.merge_tokens(self.conv_norm(conv)))
+        if self.normalizes_conv:
+            # Each channel over the view's cells. One channel of a ConvNeXt can be hundreds of times the size of the
+            # others, and a norm across the channels would leave little else.
+            conv = F.layer_norm(conv.mT, [self.grid_size**2]).mT
+        return self.vision_proj(self.merge_tokens(vision)), self.conv_proj(self.merge_tokens(conv))
 
     def conv_share(self, vision: torch.Tensor, conv: torch.Tensor) -> torch.Tensor:
         if self.gate is None:

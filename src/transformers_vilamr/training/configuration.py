@@ -12,6 +12,7 @@ from .curriculum import check_ratios
 
 logger = logging.getLogger(__name__)
 
+LEARNING_RATES = ("learning_rate", "connector_learning_rate", "conv_learning_rate")
 # TRL's settings that this trainer would otherwise take and ignore, with what to do instead.
 _REPLACED = {
     "packing": "Each batch runs without padding already; see `pack_rows`.",
@@ -36,6 +37,13 @@ class ViLaMRTrainingConfig(SFTConfig):
     curriculum: bool = field(default=True, metadata={"help": "If false, data with pools trains in ordinary epochs."})
     connector_learning_rate: float | None = field(
         default=None, metadata={"help": "Defaults to 3e-5 beside an adapter, and to `learning_rate` otherwise."}
+    )
+    conv_learning_rate: float | None = field(
+        default=None,
+        metadata={
+            "help": "For the connector's conv projection. Defaults to `connector_learning_rate` if that is given or "
+            "the conv features are raw, and to `learning_rate` otherwise."
+        },
     )
     freeze_towers: bool = field(default=True, metadata={"help": "If false, the image encoders train too."})
     freeze_language_model: bool = field(default=False, metadata={"help": "Train only the connector, as in Stage I."})
@@ -81,7 +89,7 @@ class ViLaMRTrainingConfig(SFTConfig):
             raise ValueError("With `curriculum=False` there are no rounds. Remove `reasoning_ratios` and `round_size`.")
         if self.max_rows_per_image < 1:
             raise ValueError(f"`max_rows_per_image` must be at least 1, but is {self.max_rows_per_image}.")
-        load_metric(self.eval_metric)
+        load_metric(self.eval_metric)  # A wrong name fails now, not at the first evaluation.
         for name, remedy in _REPLACED.items():
             if getattr(self, name):
                 raise ValueError(f"`ViLaMRTrainer` does not take `{name}`. {remedy}")

@@ -17,6 +17,9 @@ from .trainable import find_towers, has_connector
 
 _DEEPSTACK = "deepstack_features"  # Qwen3-VL also feeds earlier layers' features to its decoder.
 _SETTINGS_WITHOUT_EFFECT = {"text_config", "_name_or_path", "architectures", "source_models", "dtype", "use_cache"}
+_SETTINGS_WITHOUT_EFFECT |= {"num_prefix_tokens", "use_gate", "conv_feature_norm"}  # The connector's.
+# The cache outlives releases. Raise this when decoding, resizing or a tower's forward pass changes the features.
+_FEATURES_VERSION = 1
 
 
 @dataclasses.dataclass
@@ -40,7 +43,7 @@ def features_fingerprint(model: PreTrainedModel, processor: ProcessorMixin, dtyp
             if name not in _SETTINGS_WITHOUT_EFFECT and not str(name).endswith("_token_id")
         }
 
-    settings = [relevant(model.config.to_dict()), processor.image_processor.to_dict(), dtype]
+    settings = [_FEATURES_VERSION, relevant(model.config.to_dict()), processor.image_processor.to_dict(), dtype]
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
     for tower in find_towers(model).values():
         for tensor in tower.state_dict().values():
@@ -66,7 +69,8 @@ class FrozenTowers:
             else:
                 missing[image.key] = image.pixels or {}
         # On a CPU a batch is no faster, and takes more memory.
-        for keys in [[key] for key in missing] if self.model.device.type == "cpu" else filter(None, [list(missing)]):
+        batches = [[key] for key in missing] if self.model.device.type == "cpu" else [list(missing)]
+        for keys in filter(None, batches):
             features |= dict(zip(keys, self._encode([missing[key] for key in keys]), strict=True))
         for key in missing:
             if self.cache and key not in seen_once:

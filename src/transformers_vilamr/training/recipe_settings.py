@@ -17,7 +17,7 @@ from transformers.training_args import _convert_str_dict
 from trl import ModelConfig
 
 from ..building.options import check_is_known
-from .configuration import ViLaMRTrainingConfig
+from .configuration import LEARNING_RATES, ViLaMRTrainingConfig
 from .recipe_yaml import read_settings, read_value
 
 
@@ -70,7 +70,7 @@ _POSITIVE = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
     *("num_train_epochs", "max_length", "lora_r", "lora_alpha"),
 )
-_NOT_NEGATIVE = ("learning_rate", "connector_learning_rate", "weight_decay", "warmup_steps", "seed", "save_steps")
+_NOT_NEGATIVE = (*LEARNING_RATES, "weight_decay", "warmup_steps", "seed", "save_steps")
 
 
 def read_recipe(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:

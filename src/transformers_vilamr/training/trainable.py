@@ -1,4 +1,4 @@
-"""Which parts of a model train, in what precision, and at which rate."""
+"""Which parts of a model train, and in what precision."""
 
 import copy
 import re
@@ -14,8 +14,6 @@ from ..generation.unpadded import without_adapters
 from ..hardware import free_memory
 from ..model.modeling_vilamr import ViLaMRPreTrainedModel
 from .configuration import ViLaMRTrainingConfig
-
-_ADAPTER_RATE, _FULL_RATE, _STAGE_ONE_RATE, _CONNECTOR_RATE_BESIDE_ADAPTER = 4e-4, 5e-5, 2e-3, 3e-5
 
 
 def has_connector(model: nn.Module) -> bool:
@@ -105,21 +103,17 @@ def freeze_and_upcast(model: nn.Module, args: ViLaMRTrainingConfig, has_adapter:
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
 
 
-def fill_in_learning_rates(args: ViLaMRTrainingConfig, has_adapter: bool) -> None:
-    if args.learning_rate is None:
-        without_adapter = _STAGE_ONE_RATE if args.freeze_language_model else _FULL_RATE
-        args.learning_rate = _ADAPTER_RATE if has_adapter else without_adapter
-    if args.connector_learning_rate is None:
-        args.connector_learning_rate = _CONNECTOR_RATE_BESIDE_ADAPTER if has_adapter else args.learning_rate
-
-
-def needs_checkpointing(model: PreTrainedModel, batch_tokens: int, args: ViLaMRTrainingConfig) -> bool:
-    """Whether the largest batch's activations might not fit beside the gradients and the optimiser's state."""
+def needs_checkpointing(model: PreTrainedModel, batch_tokens: int, args: ViLaMRTrainingConfig, shards: int) -> bool:
+    """Whether the largest batch's activations might not fit beside a rank's share of the model's state."""
     config = model.config.get_text_config()
     inner_size = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     value_bytes = 2 if args.bf16 or args.fp16 else model.dtype.itemsize
     activations = batch_tokens * config.num_hidden_layers * (20 * config.hidden_size + 5 * inner_size) * value_bytes
-    optimiser = 12 * sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    # FSDP moves the weights only as it shards them, and leaves gradients whole while they accumulate.
+    weights_to_come = sum(weight.nbytes for weight in model.parameters() if weight.device.type != args.device.type)
+    gradients = 4 * trained / (shards if args.gradient_accumulation_steps == 1 else 1)
+    state = gradients + (8 * trained + weights_to_come) / shards
     if not args.freeze_towers:
         activations *= 2
-    return activations + optimiser > 0.8 * free_memory(torch.device(args.device))
+    return activations + state > 0.8 * free_memory(torch.device(args.device))

@@ -25,7 +25,9 @@ from ..generation.local import context_length, stop_token_ids
 from ..generation.unpadded import delegated_attention, without_adapters
 from . import distributed, preparation, resuming, trainable
 from .accuracy import generated_accuracy
+from .configuration import LEARNING_RATES
 from .frozen_towers import BatchImage
+from .learning_rates import fill_in_learning_rates, split_off_connector
 from .loss import PoolLosses, score_with_own_head, scoring_only
 from .model_card import build_model_card
 from .preflight import check_rows
@@ -74,7 +76,7 @@ class ViLaMRTrainer(SFTTrainer):
             raise ValueError("Pass the processor that came with this model as `processing_class`.")
         processor = processing_class or load_processor(model.name_or_path, trust_remote_code=args.trust_remote_code)
         has_adapter = peft_config is not None or is_peft_model(model)
-        trainable.fill_in_learning_rates(args, has_adapter)
+        fill_in_learning_rates(args, model, has_adapter)
         args.max_length = args.max_length or context_length(model)
         args.remove_unused_columns = False
         self._needs_logits = any(
@@ -116,8 +118,7 @@ class ViLaMRTrainer(SFTTrainer):
         self.schedule = Schedule(data, args)
         self.add_callback(self.schedule)
         # What a resumed run must share with its checkpoint, which would otherwise override the rates silently.
-        rates = {name: getattr(args, name) for name in ("learning_rate", "connector_learning_rate")}
-        self.layout = self.schedule.layout() | rates
+        self.layout = self.schedule.layout() | {name: getattr(args, name) for name in LEARNING_RATES}
         seen_once = self.schedule.images_seen_once(args.per_device_train_batch_size)
         self._seen_once = {f"{collator.fingerprint}-{key}" for key in seen_once}
         if not args.plain_captions:
@@ -125,7 +126,8 @@ class ViLaMRTrainer(SFTTrainer):
         fsdp_checkpoints = self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.activation_checkpointing
         if args.checkpoint_if_needed and not fsdp_checkpoints:
             batch_tokens = sum(heapq.nlargest(args.per_device_train_batch_size, data.estimated_lengths))
-            args.activation_checkpointing = trainable.needs_checkpointing(self._inner, batch_tokens, args)
+            shards = args.world_size if self.is_fsdp_enabled else 1
+            args.activation_checkpointing = trainable.needs_checkpointing(self._inner, batch_tokens, args, shards)
 
     def _check_eval_rows(self, eval_dataset: Any) -> None:
         for dataset in eval_dataset.values() if isinstance(eval_dataset, dict) else filter(None, [eval_dataset]):
@@ -135,16 +137,9 @@ class ViLaMRTrainer(SFTTrainer):
         return self.schedule.sampler
 
     def create_optimizer(self, model: torch.nn.Module | None = None) -> torch.optim.Optimizer:
-        if self.optimizer is not None:
-            return self.optimizer
-        optimizer = super().create_optimizer(model)
-        connector = set(trainable.connector_parameters(self.model))
-        for group in list(optimizer.param_groups):
-            if moved := [parameter for parameter in group["params"] if parameter in connector]:
-                group["params"] = [parameter for parameter in group["params"] if parameter not in connector]
-                optimizer.add_param_group(group | {"params": moved, "lr": self.args.connector_learning_rate})
-        optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
-        return optimizer
+        if self.optimizer is None:
+            split_off_connector(super().create_optimizer(model), self.model, self.args)
+        return self.optimizer
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
         checkpoint = resuming.resolve_checkpoint(resume_from_checkpoint, self.args.output_dir)
