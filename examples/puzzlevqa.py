@@ -1,23 +1,16 @@
 """
-Tune the default model on PuzzleVQA, and score it on images that it has not seen.
+Write PuzzleVQA as records for `vilamr train` and `vilamr eval`, with no image on both sides.
 
-    python examples/puzzlevqa.py PATH/TO/PuzzleVQA/data --output outputs/puzzlevqa
+    python examples/puzzlevqa.py PATH/TO/PuzzleVQA/data --output puzzles
 """
 
 import argparse
 import hashlib
 import json
-import math
-import time
 from pathlib import Path
 
-from peft import LoraConfig
-from transformers import AutoModelForImageTextToText, AutoProcessor, PreTrainedModel, ProcessorMixin
-
-import transformers_vilamr as vilamr
-from transformers_vilamr.hardware import default_device, default_dtype
-
 TEST_SHARE = 0.3
+VALIDATION_EVERY = 5
 
 
 def read_puzzles(folder: Path) -> tuple[list[dict], list[dict]]:
@@ -27,10 +20,10 @@ def read_puzzles(folder: Path) -> tuple[list[dict], list[dict]]:
         family = []
         for line in file.read_text(encoding="utf-8").splitlines():
             puzzle = json.loads(line)
-            image = folder / puzzle["image"]
+            image = (folder / puzzle["image"]).resolve()
             if (content := hashlib.sha256(image.read_bytes()).digest()) not in seen:
                 seen.add(content)
-                family.append(puzzle | {"image": image})
+                family.append(puzzle | {"image": image, "family": file.stem})
         test += family[: int(TEST_SHARE * len(family))]
         train += family[int(TEST_SHARE * len(family)) :]
     if not train:
@@ -38,10 +31,22 @@ def read_puzzles(folder: Path) -> tuple[list[dict], list[dict]]:
     return train, test
 
 
+def hold_out_validation(train: list[dict]) -> tuple[list[dict], list[dict]]:
+    """Settings are chosen on a part of the training images, so that the test set has no say in them."""
+    rest = list(train)
+    del rest[VALIDATION_EVERY - 1 :: VALIDATION_EVERY]
+    return rest, train[VALIDATION_EVERY - 1 :: VALIDATION_EVERY]
+
+
 def as_question(puzzle: dict) -> dict:
     options = [str(option) for option in puzzle["options"]]
-    answer = "ABCD"[options.index(str(puzzle["answer"]))]
-    return {"images": [puzzle["image"]], "question": puzzle["question"], "choices": options, "answer": answer}
+    return {
+        "images": [puzzle["image"]],
+        "question": puzzle["question"],
+        "choices": options,
+        "answer": "ABCD"[options.index(str(puzzle["answer"]))],
+        "tags": {"family": puzzle["family"]},
+    }
 
 
 def as_training_rows(puzzles: list[dict]) -> list[dict]:
@@ -55,54 +60,28 @@ def as_training_rows(puzzles: list[dict]) -> list[dict]:
     return rows
 
 
-def report(title: str, model: PreTrainedModel, processor: ProcessorMixin, puzzles: list[dict], strategy: str) -> None:
-    questions = [as_question(puzzle) for puzzle in puzzles]
-    replies = vilamr.generate(model.to(default_device()), processor, questions, strategy, max_new_tokens=256)
-    accuracy = sum(reply.choice == row["answer"] for reply, row in zip(replies, questions, strict=True)) / len(replies)
-    margin = 1.96 * math.sqrt(accuracy * (1 - accuracy) / len(replies))
-    unread = sum(reply.choice is None for reply in replies)
-    print(f"{title}: {accuracy:.1%} ± {margin:.1%} on {len(replies)} unseen images ({unread} unreadable)", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder with PuzzleVQA's .json files and its images")
-    parser.add_argument("--output", default="outputs/puzzlevqa")
-    parser.add_argument("--model", help="tune this model, a ViLaMR or another VLM, in place of the default one")
-    parser.add_argument("--round-size", type=int, default=400)
+    parser.add_argument("--output", type=Path, default="puzzles", help="a new or empty folder")
+    parser.add_argument("--validation", action="store_true", help="hold out a fifth of the training images too")
     arguments = parser.parse_args()
-    start = time.monotonic()
+    if any(arguments.output.glob("*")):
+        raise SystemExit(f"'{arguments.output}' is not empty. Choose another --output.")
 
     train, test = read_puzzles(arguments.data)
-    dtype = default_dtype(default_device())
-    if arguments.model:
-        model = AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=dtype)
-        processor = AutoProcessor.from_pretrained(arguments.model)
-        if getattr(processor.image_processor, "do_image_splitting", False):
-            processor.image_processor.do_image_splitting = False  # A puzzle fits in one view.
-    else:
-        model, processor = vilamr.graft()
-    print(f"Chance: {sum(1 / len(puzzle['options']) for puzzle in test) / len(test):.1%}")
-    report("Before", model, processor, test, "direct")
-
-    trainer = vilamr.ViLaMRTrainer(
-        model,
-        args=vilamr.ViLaMRTrainingConfig(
-            output_dir=arguments.output,
-            round_size=arguments.round_size,
-            per_device_train_batch_size=4,
-            learning_rate=6e-4,
-        ),
-        train_dataset=vilamr.load_examples(as_training_rows(train)),
-        processing_class=processor,
-        peft_config=LoraConfig(r=16, lora_alpha=32),
-    )
-    trainer.train()
-    trainer.save_model()
-
-    tuned = AutoModelForImageTextToText.from_pretrained(arguments.output, dtype=model.dtype)
-    report("After", tuned, AutoProcessor.from_pretrained(arguments.output), test, "cot")
-    print(f"Took {(time.monotonic() - start) / 60:.1f} minutes.")
+    train, validation = hold_out_validation(train) if arguments.validation else (train, [])
+    splits = {
+        "train": as_training_rows(train),
+        "validation": [as_question(puzzle) for puzzle in validation],
+        "test": [as_question(puzzle) for puzzle in test],
+    }
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    for name, rows in splits.items():
+        if rows:
+            path = arguments.output / f"{name}.jsonl"
+            path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows), encoding="utf-8")
+            print(f"{path}: {len(rows)} rows")
 
 
 if __name__ == "__main__":
