@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from torch.utils.data import Sampler
 
+from ..data.garbage import without_full_collections
 from ..data.plurals import counted
 from ..data.problems import row_name
 from ..data.record import POOLS, REASONING, UNDERSTANDING
@@ -154,6 +155,7 @@ class CurriculumSampler(EpochSampler):
             size += 1
         return size
 
+    @without_full_collections()
     def _draw(self, pool: str, count: int, stack: list[Group], generator: random.Random) -> list[Group]:
         groups = []
         while count:
