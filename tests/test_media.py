@@ -18,6 +18,19 @@ from tests.media_forms import SOURCES, STORED_AS, encoded, exif_of
 from transformers_vilamr import ViLaMRImageProcessor, media
 
 
+def test_a_file_that_is_checked_again_is_decoded_again_only_if_it_changed(tmp_path, monkeypatch):
+    path = tmp_path / "photo.webp"
+    for size in [(40, 30), (20, 50)]:
+        tiny.image(size=size).save(path)
+        assert media.check_image(path) == size[::-1]
+        with monkeypatch.context() as patch:
+            patch.setattr(media.images, "_as_shown", lambda _: pytest.fail("It was decoded again."))
+            assert media.inspect_image(path.read_bytes()) == (media.content_key(path), size[::-1])
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(ValueError, match="image"):
+        media.check_image(path)
+
+
 @pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_checked_size_is_the_decoded_size(file_format, orientation):

@@ -82,7 +82,7 @@ class _Inspector:
         self._inspect = inspect
         self._pool = pool
         self._known: dict[str, ImageFacts | str] = {}
-        self._uses_threads = False
+        self._uses_threads = True  # Until a chunk's files turn out to be small.
 
     def inspect(self, rows: list[list[Any]]) -> list[list[Any]]:
         names = [[cell["path"] if cell["bytes"] is None else media.content_key(cell) for cell in row] for row in rows]

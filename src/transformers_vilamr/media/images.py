@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
+import xxhash
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from .files import MediaSource, name_of, open_file
@@ -40,6 +41,10 @@ _UPRIGHT_BY = {
 }
 _DECODER_ERRORS = (OSError, SyntaxError, TypeError, ValueError, LookupError, EOFError, RuntimeError, struct.error)
 _TOO_LARGE = f"is over the limit of {MAX_PIXELS // 10**6} megapixels, or of {MAX_EDGE:,} pixels a side. Scale it down."
+
+# By a digest of the file. A run checks an image before it starts, and again for each question about it.
+_decoded_sizes: dict[bytes, tuple[int, int]] = {}
+_MOST_SIZES_KEPT = 100_000
 
 _pillow_limit_lock = threading.Lock()
 # Pillow warns at its limit and refuses at twice that. In between, we refuse.
@@ -78,8 +83,18 @@ def read_checked(source: MediaSource, scans_jpeg: bool) -> tuple[bytes, tuple[in
             if orientation_of(image) in (5, 6, 7, 8):
                 width, height = height, width
         else:
-            width, height = _as_shown(image).size
+            width, height = _decoded_size(image, content)
     return content, (height, width)
+
+
+def _decoded_size(image: Image.Image, content: bytes) -> tuple[int, int]:
+    """For the formats in which only a whole decoding finds damage."""
+    digest = xxhash.xxh3_128_digest(content)
+    if (size := _decoded_sizes.get(digest)) is None:
+        if len(_decoded_sizes) >= _MOST_SIZES_KEPT:
+            _decoded_sizes.clear()
+        size = _decoded_sizes[digest] = _as_shown(image).size
+    return size
 
 
 @contextlib.contextmanager
