@@ -6,6 +6,7 @@ import functools
 import io
 import json
 import multiprocessing
+import os
 import random
 import socket
 import sys
@@ -17,8 +18,7 @@ import workloads
 from PIL import Image
 
 import transformers_vilamr as vilamr
-from transformers_vilamr.building.graft import DEFAULT_DONOR
-from transformers_vilamr.building.parts import DEFAULT_CONV_TOWER
+from transformers_vilamr.constants import DEFAULT_CONV_TOWER, DEFAULT_DONOR
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests import tiny
@@ -77,7 +77,15 @@ class Parts(NamedTuple):
 class Inputs:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.sheet, self.parts, self.model = map(functools.cache, (self._sheet, self._parts, self._model))
+        self._made_sheet, self.parts, self.model = map(functools.cache, (self._sheet, self._parts, self._model))
+
+    def sheet(self, size: str) -> Sheet:
+        """Random bytes after the end of each image make it unlike all others, also those of earlier jobs."""
+        sheet = self._made_sheet(size)
+        for path in sheet.images:
+            content = path.read_bytes()
+            path.write_bytes(content + os.urandom(8) + content[-2:])
+        return sheet
 
     def _sheet(self, size: str) -> Sheet:
         shape, folder = SHAPES[size], self.folder / size
@@ -123,12 +131,12 @@ class Inputs:
 
 
 def _write_images(shape: Shape, folder: Path) -> list[Path]:
-    """One enlarged photograph, with grain. A number after the end of each file makes its content its own."""
+    """One enlarged photograph, with grain."""
     with Image.open(workloads.DATA / "photos" / "coffee.jpg") as photo:
         picture = Image.blend(photo.resize(shape.size), Image.effect_noise(shape.size, 64).convert("RGB"), 0.08)
     paths = [folder / f"{index}.{shape.suffix}" for index in range(shape.images)]
     file_format = Image.registered_extensions()[paths[0].suffix]
     picture.save(file := io.BytesIO(), file_format, **curation.SAVED_WITH[shape.suffix])
-    for index, path in enumerate(paths):
-        path.write_bytes(file.getvalue() + index.to_bytes(4) + file.getvalue()[-2:])
+    for path in paths:
+        path.write_bytes(file.getvalue())
     return paths

@@ -14,8 +14,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForImageTextToText, AutoProcessor, PreTrainedModel, ProcessorMixin, TokenizersBackend
 
 import transformers_vilamr as vilamr
-from transformers_vilamr.building.graft import DEFAULT_DONOR
 from transformers_vilamr.building.templates import template_with_images
+from transformers_vilamr.constants import DEFAULT_DONOR
 from transformers_vilamr.hardware import default_device, has_fast_bfloat16
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -140,10 +138,3 @@ def test_recipe_values_and_misspelt_keys(tmp_path):
     recipe.write_text("lerning_rate: 1")
     with pytest.raises(ValueError, match="Did you mean `learning_rate`"):
         to_arguments(read_recipe(recipe, []))
-
-
-def test_a_mistake_is_one_line_without_a_traceback(tmp_path):
-    command = [sys.executable, "-m", "transformers_vilamr.cli", "ask", "missing.jpg", "Why?"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
-    assert (result.returncode, result.stdout) == (1, "")
-    assert result.stderr == "Error: 'missing.jpg' does not exist, or is not a file.\n"

@@ -1,13 +1,9 @@
 """ViLaMR and Chain-of-Description for Transformers. Importing this package registers the Auto classes."""
 
 import importlib
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from .model.configuration_vilamr import ViLaMRConfig
-from .model.image_processing_vilamr import ViLaMRImageProcessor
-from .model.modeling_vilamr import ViLaMRForConditionalGeneration, ViLaMRModel
-from .model.processing_vilamr import ViLaMRProcessor
-from .model.registration import register
 
 if TYPE_CHECKING:
     from .building.assemble import assemble
@@ -31,6 +27,10 @@ if TYPE_CHECKING:
     from .generation.api import describe, generate
     from .generation.endpoint import Endpoint, EndpointError, EndpointFatalError, EndpointRowError
     from .generation.strategies import Reply
+    from .model.configuration_vilamr import ViLaMRConfig
+    from .model.image_processing_vilamr import ViLaMRImageProcessor
+    from .model.modeling_vilamr import ViLaMRForConditionalGeneration, ViLaMRModel
+    from .model.processing_vilamr import ViLaMRProcessor
     from .training.configuration import ViLaMRTrainingConfig
     from .training.curriculum import CurriculumSampler
     from .training.trainer import ViLaMRTrainer
@@ -89,6 +89,11 @@ _LAZY_NAMES = {
     "Prompts": ".data.prompts",
     "Reply": ".generation.strategies",
     "ScoredRun": ".evaluation.results",
+    "ViLaMRConfig": ".model.configuration_vilamr",
+    "ViLaMRForConditionalGeneration": ".model.modeling_vilamr",
+    "ViLaMRImageProcessor": ".model.image_processing_vilamr",
+    "ViLaMRModel": ".model.modeling_vilamr",
+    "ViLaMRProcessor": ".model.processing_vilamr",
     "ViLaMRTrainer": ".training.trainer",
     "ViLaMRTrainingConfig": ".training.configuration",
     "assemble": ".building.assemble",
@@ -122,4 +127,6 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-register()
+# Registering takes seconds, for torch. The `vilamr` command leaves it until it loads a model, and often it loads none.
+if Path(sys.argv[0]).name not in ("vilamr", "vilamr.exe"):
+    importlib.import_module(".model", __name__)

@@ -15,12 +15,13 @@ from transformers import (
     PreTrainedModel,
 )
 
+from ..constants import DEFAULT_CONV_TOWER
 from ..hardware import default_device, default_dtype
 from ..model.configuration_vilamr import ViLaMRConfig
 from ..model.image_processing_vilamr import ViLaMRImageProcessor
 from ..model.modeling_vilamr import ViLaMRForConditionalGeneration
 from ..model.processing_vilamr import ViLaMRProcessor
-from .parts import DEFAULT_CONV_TOWER, Name, check_config_options, join_parts, load_complete, load_conv_tower
+from .parts import Name, check_config_options, join_parts, load_complete, load_conv_tower
 from .templates import template_with_images
 from .vision import cut_at_feature_layer
 

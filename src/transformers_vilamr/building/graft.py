@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
+from ..constants import DEFAULT_CONV_TOWER, DEFAULT_DONOR
 from ..hardware import default_device, default_dtype
 from ..model.configuration_vilamr import ViLaMRConfig
 from ..model.connector import ViLaMRConnector
@@ -15,9 +16,7 @@ from ..model.image_processing_vilamr import ViLaMRImageProcessor
 from ..model.modeling_vilamr import ViLaMRForConditionalGeneration
 from ..model.processing_vilamr import ViLaMRProcessor
 from .donors import DONORS, Donation
-from .parts import DEFAULT_CONV_TOWER, Name, check_config_options, join_parts, load_complete, load_conv_tower
-
-DEFAULT_DONOR = "HuggingFaceTB/SmolVLM-256M-Instruct"
+from .parts import Name, check_config_options, join_parts, load_complete, load_conv_tower
 
 
 def graft(

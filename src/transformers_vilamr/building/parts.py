@@ -21,8 +21,6 @@ from .options import check_is_known
 Name = str | os.PathLike[str]
 Weights = dict[str, torch.Tensor]
 
-DEFAULT_CONV_TOWER = "timm/convnext_tiny.fb_in22k_ft_in1k"
-
 
 @dataclasses.dataclass
 class ConvTower:

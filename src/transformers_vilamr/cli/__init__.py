@@ -1,12 +1,12 @@
-"""The `vilamr` command."""
+"""The `vilamr` command. Each subcommand imports what it runs on, so that none waits for another's libraries."""
 
+import gc
 import logging
 import sys
 import warnings
 from typing import Any
 
 import huggingface_hub
-import torch
 import transformers
 import typer
 
@@ -31,8 +31,13 @@ def main() -> None:
     warnings.simplefilter("ignore", FutureWarning)
     try:
         app(prog_name="vilamr")
-    except (ValueError, OSError, ImportError, EndpointError, torch.OutOfMemoryError) as error:
+    except Exception as error:
+        is_out_of_memory = type(error).__name__ == "OutOfMemoryError"  # By name, since the class is torch's.
+        if not (is_out_of_memory or isinstance(error, ValueError | OSError | ImportError | EndpointError)):
+            raise
         sys.exit("Error: " + " ".join(str(error).split()))
+    finally:
+        gc.freeze()  # Or Python would spend a second at exit on collecting the libraries' objects.
 
 
 def _only_slow_bars(make_bar: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

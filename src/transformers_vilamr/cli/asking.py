@@ -7,10 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..building.loading import load_pretrained
-from ..generation.api import generate
-from ..hardware import default_device
 from ..media import media_kind
+from .models import load_on_device
 from .options import StrategyName
 
 app = typer.Typer()
@@ -31,7 +29,9 @@ def ask(
     example: dict[str, Any] = {"question": question, "choices": choice, "images": [], "audios": []}
     for file in files:
         example[f"{media_kind(file)}s"].append(file)
-    loaded, processor = load_pretrained(model)
+    loaded, processor = load_on_device(model)
+    from ..generation.api import generate  # Only now, so that a mistaken file is refused at once.
+
     stages: list[str] = []
 
     def show(stage: str, text: str) -> None:
@@ -42,7 +42,7 @@ def ask(
         typer.echo(text, nl=False)
 
     [reply] = generate(
-        loaded.to(default_device()),
+        loaded,
         processor,
         [example],
         strategy and strategy.value,  # type: ignore[arg-type]

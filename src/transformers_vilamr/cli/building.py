@@ -5,11 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..building import graft as grafting
-from ..building import merge as merging
-from ..building.output import check_is_free, save_whole
-from ..building.parts import DEFAULT_CONV_TOWER
-from ..model.image_processing_vilamr import MAX_TILES
+from ..constants import DEFAULT_CONV_TOWER, DEFAULT_DONOR, MAX_TILES
 from .options import DtypeName
 
 app = typer.Typer()
@@ -25,7 +21,7 @@ Gate = Annotated[bool, typer.Option(help="Mix the towers with a gate, or take th
 @app.command()
 def graft(
     output: Output,
-    donor: Annotated[str, typer.Argument(help="A SmolVLM or a LLaVA-1.5.")] = grafting.DEFAULT_DONOR,
+    donor: Annotated[str, typer.Argument(help="A SmolVLM or a LLaVA-1.5.")] = DEFAULT_DONOR,
     conv_tower: ConvTower = DEFAULT_CONV_TOWER,
     max_tiles: MaxTiles = 1,
     num_prefix_tokens: PrefixTokens = 0,
@@ -33,6 +29,9 @@ def graft(
     dtype: Dtype = None,
 ) -> None:
     """Make a ViLaMR that starts out equal to a trained model."""
+    from ..building import graft as grafting
+    from ..building.output import check_is_free, save_whole
+
     check_is_free(output)
     options: dict[str, Any] = {"num_prefix_tokens": num_prefix_tokens, "use_gate": gate, "max_tiles": max_tiles}
     save_whole(output, *grafting.graft(donor, conv_tower, dtype=dtype and dtype.value, **options))
@@ -54,7 +53,8 @@ def assemble(
     dtype: Dtype = None,
 ) -> None:
     """Make a ViLaMR from three parts, as the paper does. It needs Stage I before it can see."""
-    from ..building import assemble as assembling  # It imports trl, which `ask` need not wait for.
+    from ..building import assemble as assembling
+    from ..building.output import check_is_free, save_whole
 
     check_is_free(output)
     model, processor = assembling.assemble(
@@ -80,5 +80,7 @@ def merge(
     dtype: Annotated[DtypeName, typer.Option(help="Half precision rounds small changes away.")] = DtypeName.float32,
 ) -> None:
     """Fold an adapter into its base."""
+    from ..building import merge as merging
+
     merging.merge(adapter, output, dtype.value)
     typer.echo(f"Saved to {output}.")

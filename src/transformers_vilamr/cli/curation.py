@@ -6,13 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from ..building.loading import load_pretrained
 from ..curation.settings import STEPS
 from ..data.functions import load_function
 from ..generation.endpoint import Endpoint
-from ..hardware import default_device
 from .data_options import DataOptions, with_data_options
 from .endpoint_options import ApiKeyVariable, EndpointUrl, ExtraBody, TokenCapField, make_endpoint
+from .models import load_on_device, register_for_function
 
 app = typer.Typer()
 
@@ -43,7 +42,10 @@ def curate(
     ] = None,
     threshold: Annotated[float, _option("Steps", "The lowest mean score that is kept.", min=0, max=1)] = 0.6,
     verify_with_image: Annotated[bool, _option("Steps", "Show the verifier the image.")] = False,
-    rule: Annotated[str | None, _option("Steps", "Gives a record's pool.", metavar="FILE.py:FUNCTION")] = None,
+    rule: Annotated[
+        str | None,
+        _option("Steps", "Gives a record's pool.", metavar="FILE.py:FUNCTION", callback=register_for_function),
+    ] = None,
     keep_descriptions: Annotated[bool, _option("Steps", "Write the descriptions, for training on them.")] = True,
     describer_model: Annotated[str | None, _option("Steps", "Another model for the step describe.")] = None,
     describer_endpoint: Annotated[str | None, _option("Steps", "Its API, if not --endpoint.", metavar="URL")] = None,
@@ -81,7 +83,7 @@ def curate(
     examples = inputs.load_inputs(data, where or [], size or [], **data_options)
     benchmarks = inputs.load_leak_checks(leak_check or [])
     pool_of = load_function(rule) if rule else None
-    labeller, processor = (remote, None) if remote or not model else _load(model)
+    labeller, processor = (remote, None) if remote or not model else load_on_device(model)
     summary = api.curate(
         labeller,
         processor,
@@ -92,7 +94,7 @@ def curate(
         verify_with_image=verify_with_image,
         rule=pool_of,
         leak_check=benchmarks,
-        describer=remote_describer or (_load(describer_model) if describer_model else None),
+        describer=remote_describer or (load_on_device(describer_model) if describer_model else None),
         keep_descriptions=keep_descriptions,
         licence=licence,
         limit=limit,
@@ -113,8 +115,3 @@ def curate(
     if not summary.kept:
         raise ValueError(f"No row was kept. The files in '{output}' say why.")
     typer.echo(f"The data set and its card are in '{output}'.")
-
-
-def _load(name: str) -> tuple[Any, Any]:
-    model, processor = load_pretrained(name)
-    return model.to(default_device()), processor

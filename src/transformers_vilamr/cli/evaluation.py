@@ -9,11 +9,10 @@ from urllib.parse import urlsplit
 import typer
 from rich.console import Console
 
-from ..building.loading import load_pretrained
 from ..generation.endpoint import read_api_key
-from ..hardware import default_device
 from .data_options import DataOptions, with_data_options
 from .endpoint_options import ApiKeyVariable, EndpointUrl, ExtraBody, TokenCapField, make_endpoint
+from .models import load_on_device, register_for_function
 from .options import DtypeName, StrategyName
 
 if TYPE_CHECKING:
@@ -27,7 +26,10 @@ Data = Annotated[str, typer.Argument(help="A benchmark's name, a Hub id or a fil
 Source = Annotated[str | None, typer.Option(help="A local copy of the benchmark, or another Hub id for it.")]
 MetricName = Annotated[
     str | None,
-    typer.Option(help="For open questions: exact, numeric, numeric:0.01, numeric:5%, f1 or FILE.py:FUNCTION."),
+    typer.Option(
+        help="For open questions: exact, numeric, numeric:0.01, numeric:5%, f1 or FILE.py:FUNCTION.",
+        callback=register_for_function,
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in the place of tables.")]
 JudgeUrl = Annotated[
@@ -107,8 +109,8 @@ def evaluate(
     if remote:
         result = evaluation.run(remote, None)
     else:
-        loaded, processor = load_pretrained(model, dtype=dtype and dtype.value)
-        result = evaluation.run(loaded.to(default_device()), processor, model_name=model or "the SmolVLM graft")
+        loaded, processor = load_on_device(model, dtype and dtype.value)
+        result = evaluation.run(loaded, processor, model_name=model or "the SmolVLM graft")
     if evaluation.processes.rank == 0:
         _print(result, as_json)
         typer.echo(f"Saved to {output}.", err=True)

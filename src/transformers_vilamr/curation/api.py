@@ -1,15 +1,17 @@
 """`curate`."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import datasets
-from transformers import PreTrainedModel, ProcessorMixin, logging
+from transformers import logging
 
 from ..data.benchmarks import load_questions
 from ..data.checking import check_examples
@@ -28,6 +30,9 @@ from .prompts import CurationPrompts
 from .rows import Exit
 from .settings import STEPS, Settings, Step, in_order
 from .summary import CurationSummary
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, ProcessorMixin
 
 
 def curate(

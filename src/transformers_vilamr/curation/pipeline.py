@@ -5,15 +5,16 @@ A row's state is never stored. It follows from the row and the replies, so a res
 the writing of the output are all the same replay.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import datasets
-from transformers import PreTrainedModel, ProcessorMixin
 
-from ..data.messages import media_parts
-from ..data.tokenization import Message
+from ..data.messages import Message, media_parts
 from ..generation.endpoint import Endpoint, read_api_key
 from ..generation.fingerprints import digest, model_settings
 from ..generation.turns import Completion
@@ -23,6 +24,9 @@ from .replies import InvalidReply, visible_text
 from .rows import Exit, Row
 from .settings import Settings, Step
 from .steps import CALL_FOR, Call, missing_field
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, ProcessorMixin
 
 
 class Labeller:

@@ -6,10 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..data.messages import description_request
+from ..data.messages import Message, description_request
 from ..data.prompts import Prompts
 from ..data.record import LETTERS, Record
-from ..data.tokenization import Message
 from . import worked_examples
 from .task_types import MEANINGS
 

@@ -4,9 +4,8 @@ import dataclasses
 import statistics
 from collections.abc import Callable
 
-from ..data.messages import has_media
+from ..data.messages import Message, has_media
 from ..data.record import UNDERSTANDING, Record
-from ..data.tokenization import Message
 from . import prompts, replies
 from .rows import Exit, Row
 from .settings import Settings, Step

@@ -9,8 +9,8 @@ from .cells import LETTERS
 from .problems import FieldError
 from .prompts import Prompts
 from .record import Record
-from .tokenization import Message
 
+Message = dict[str, Any]
 Part = dict[str, Any]
 
 

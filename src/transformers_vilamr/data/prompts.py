@@ -1,9 +1,13 @@
 """The wording that a model is asked in, and how a model remembers it."""
 
-import dataclasses
-from typing import Literal, Self, get_args
+from __future__ import annotations
 
-from transformers import ProcessorMixin
+import dataclasses
+from typing import TYPE_CHECKING, Literal, Self, get_args
+
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
 
 Strategy = Literal["direct", "cot", "cod", "cod+cot", "auto"]
 STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)

@@ -8,7 +8,7 @@ import jinja2
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens, render_jinja_template
 
-Message = dict[str, Any]
+from .messages import Message
 
 _PROBE: list[Message] = [
     {"role": "user", "content": [{"type": "text", "text": "question"}]},

@@ -1,13 +1,13 @@
 """`evaluate` and `score`."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
-
-from transformers import PreTrainedModel, ProcessorMixin
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..data.garbage import without_full_collections
 from ..data.plurals import counted
@@ -19,10 +19,11 @@ from .folder import RunFolder
 from .judge import Judge
 from .metrics import Metric
 from .pairing import Predictions, pair_predictions
-from .processes import Processes
 from .results import Comparison, Prediction, ScoredRun
-from .run import Evaluation
 from .task import Data, Task, question_key
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, ProcessorMixin
 
 Folder = str | os.PathLike[str]
 
@@ -67,6 +68,9 @@ def evaluate(
         batch_size: As for `generate`. It may change when a run resumes.
         generate_options: The other arguments of `generate`. Here `seed` defaults to 0, so that sampling resumes too.
     """
+    from .processes import Processes  # They import torch, which `score` need not wait for.
+    from .run import Evaluation
+
     strategies = [strategy] if isinstance(strategy, str) else list(strategy or ())
     if output_dir is None and Processes().count > 1:
         raise ValueError("Several processes need an `output_dir` that they all see.")

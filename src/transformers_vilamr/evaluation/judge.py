@@ -1,5 +1,7 @@
 """The audio judge of the Chain-of-Description paper: a language model marks each reply beside its reference."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools
@@ -7,9 +9,9 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from transformers import PreTrainedModel, ProcessorMixin, logging
+from transformers import logging
 
 from .. import media
 from ..data.journal import Journal, read_journal
@@ -19,6 +21,9 @@ from ..generation.endpoint import Endpoint
 from ..generation.fingerprints import digest, model_settings
 from ..generation.turns import Completion, Turn, TurnQueue
 from .judge_scores import JudgedRow, Judgement, summarize
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, ProcessorMixin
 
 # The case is JSON, so no text in it can end its own field or start another.
 _PROMPT = """\

@@ -1,18 +1,16 @@
 """Choosing the back end for a model."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from transformers import PreTrainedModel, ProcessorMixin
-
-from . import sampling
 from .endpoint import Endpoint
-from .engine import Engine
-from .local import LocalModel
-from .plain import PlainBackend
 from .turns import Backend
-from .unpadded import can_run_unpadded
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, ProcessorMixin
 
 
 def open_backend(
@@ -30,6 +28,12 @@ def open_backend(
 def _open_local_backend(
     model: PreTrainedModel, processor: ProcessorMixin | None, batch_size: int | None, options: dict[str, Any]
 ) -> Iterator[Backend]:
+    from . import sampling  # Nor does an endpoint pay for importing `torch`.
+    from .engine import Engine
+    from .local import LocalModel
+    from .plain import PlainBackend
+    from .unpadded import can_run_unpadded
+
     local = LocalModel(model, processor, options)
     training_modules = [module for module in model.modules() if module.training]
     model.eval()

@@ -9,7 +9,7 @@ from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from torch.utils.hooks import RemovableHandle
 
 from ..data.media_inputs import concatenate
-from ..data.tokenization import Message
+from ..data.messages import Message
 from ..hardware import free_memory
 from .cpu_attention import fast_vision_attention
 from .drafts import Drafter

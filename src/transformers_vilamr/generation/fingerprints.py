@@ -1,16 +1,19 @@
 """Digests of what replies depend on. They follow content, never a name or a path."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-import torch
 import xxhash
-from accelerate.utils import align_module_device
-from transformers import PreTrainedModel, ProcessorMixin
 
 from .endpoint import Endpoint
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedModel, ProcessorMixin
 
 # What PEFT keeps outside the weights.
 _ADAPTER_STATE = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters")
@@ -46,6 +49,9 @@ def model_settings(model: PreTrainedModel | Endpoint, processor: ProcessorMixin 
 
 
 def _weight_digests(model: torch.nn.Module) -> Iterable[str]:
+    import torch  # Scoring and endpoints need only the other digests, and do not wait for these.
+    from accelerate.utils import align_module_device
+
     for module in model.modules():
         with align_module_device(module):  # Offloaded weights are not in the module.
             for weight in (*module.parameters(recurse=False), *_saved_buffers(module)):

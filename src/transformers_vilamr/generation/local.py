@@ -8,8 +8,8 @@ from transformers import GenerationConfig, PreTrainedModel, ProcessorMixin
 
 from .. import media
 from ..data.media_inputs import MediaProcessor
-from ..data.messages import media_parts
-from ..data.tokenization import ChatTokenizer, Message
+from ..data.messages import Message, media_parts
+from ..data.tokenization import ChatTokenizer
 from .turns import Completion
 
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p")

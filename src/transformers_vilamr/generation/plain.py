@@ -7,8 +7,7 @@ import dataclasses
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
-from ..data.messages import media_parts
-from ..data.tokenization import Message
+from ..data.messages import Message, media_parts
 from .local import LocalModel
 from .turns import Completion, Turn, TurnQueue
 

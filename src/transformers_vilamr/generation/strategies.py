@@ -12,11 +12,10 @@ import xxhash
 
 from .. import media
 from ..data.answers import read_answer
-from ..data.messages import description_request, has_media, has_question, to_messages
+from ..data.messages import Message, description_request, has_media, has_question, to_messages
 from ..data.problems import row_name
 from ..data.prompts import Prompts, Strategy
 from ..data.record import Record
-from ..data.tokenization import Message
 from .endpoint import EndpointRowError
 from .turns import Backend, Completion, FinishReason, Turn
 

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, Protocol
 
-from ..data.tokenization import Message
+from ..data.messages import Message
 from .endpoint import EndpointRowError
 
 FinishReason = Literal["stop", "length"]

@@ -14,10 +14,9 @@ from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD, PILImage
 from transformers.processing_utils import ImagesKwargs, Unpack
 
 from .. import media
+from ..constants import MAX_TILES
 from .remote_code import IMAGE_PROCESSOR_AUTO_MAP, InstalledCodeMixin, write_auto_module
 
-# SmolVLM has position tokens for a grid of 6 by 6.
-MAX_TILES = 36
 # Squaring a thin image takes memory in the square of its length, so longer ones are shrunk first.
 _LONGEST_SQUARED_EDGE = 8192
 _BASE64_IMAGE = re.compile(r"(data:image/[^,]+,)?[A-Za-z0-9+/\s]{40,}=*\s*")

@@ -9,8 +9,8 @@ from typing import Any
 import datasets
 from transformers import AutoConfig
 
-from ..building.graft import DEFAULT_DONOR
 from ..building.loading import find_base, is_adapter, load_processor
+from ..constants import DEFAULT_DONOR
 from ..data.benchmarks import load_questions
 from ..data.checking import checked_rows
 from ..data.garbage import without_full_collections

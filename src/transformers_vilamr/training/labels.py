@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from transformers import ProcessorMixin
 
 from ..data.media_inputs import MediaProcessor
-from ..data.messages import media_parts, to_training_messages
+from ..data.messages import Message, media_parts, to_training_messages
 from ..data.prompts import Prompts
 from ..data.record import Record
-from ..data.tokenization import ChatTokenizer, Message, common_prefix_length
+from ..data.tokenization import ChatTokenizer, common_prefix_length
 
 IGNORED = -100
 # A generation prompt may end in a few tokens that a finished turn lacks, such as an empty thinking block.

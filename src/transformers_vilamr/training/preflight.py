@@ -15,11 +15,10 @@ from ..data.checking import ImageFacts, checked_rows
 from ..data.garbage import without_full_collections
 from ..data.loading import row_numbers
 from ..data.media_inputs import MediaProcessor
-from ..data.messages import media_parts
+from ..data.messages import Message, media_parts
 from ..data.problems import FieldError, Problems
 from ..data.prompts import Strategy
 from ..data.record import REASONING, UNDERSTANDING, Record
-from ..data.tokenization import Message
 from .labels import Labeller
 
 _BYTES_PER_TOKEN = 4

@@ -5,8 +5,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from ... import media
-from ...data.messages import media_parts
-from ...data.tokenization import Message
+from ...data.messages import Message, media_parts
 from ..turns import Completion, Turn, TurnQueue
 from . import Endpoint, EndpointInternalError, EndpointRowError
 from .client import EndpointClient

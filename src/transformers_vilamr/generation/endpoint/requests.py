@@ -7,8 +7,7 @@ from typing import Any
 import soundfile
 
 from ... import media
-from ...data.messages import Part
-from ...data.tokenization import Message
+from ...data.messages import Message, Part
 from ..turns import Turn
 from . import Endpoint
 from .images import to_image_file
