@@ -51,6 +51,11 @@ def test_a_small_round_reports_what_it_leaves_out():
     )
 
 
+def test_the_order_stays_the_one_that_saved_runs_resume_with():
+    sampler = CurriculumSampler(["understanding", "reasoning"] * 4, group_keys=[0] * 4 + [1] * 4, max_group_size=2)
+    assert list(sampler) == [2, 0, 1, 3, 4, 6, 5, 7, 6, 7, 4, 5, 3, 1, 7]
+
+
 def test_the_seed_decides_the_order():
     assert list(CurriculumSampler(pools_of(9, 9), seed=1)) != list(CurriculumSampler(pools_of(9, 9), seed=2))
 

@@ -162,8 +162,9 @@ class CurriculumSampler(EpochSampler):
             if not stack:
                 stack += self._shuffled_groups(self.rows[pool], generator)
             group = stack.pop()
-            if group[count:]:
+            if len(group) > count:
                 stack.append(group[count:])
-            groups.append(group[:count])
-            count -= len(groups[-1])
+                group = group[:count]
+            groups.append(group)
+            count -= len(group)
         return groups
