@@ -128,5 +128,5 @@ def __dir__() -> list[str]:
 
 
 # Registering takes seconds, for torch. The `vilamr` command leaves it until it loads a model, and often it loads none.
-if Path(sys.argv[0]).name not in ("vilamr", "vilamr.exe"):
+if not sys.argv or Path(sys.argv[0]).name not in ("vilamr", "vilamr.exe"):
     importlib.import_module(".model", __name__)

@@ -114,6 +114,16 @@ def test_a_stock_model_merges_into_its_own_architecture(stock_models, tmp_path, 
     assert not torch.allclose(logits_of(tmp_path / "merged"), logits_of(folder), atol=1e-2)
 
 
+def test_merge_takes_the_folder_of_a_fresh_grafts_run(grafted, checkpoint, tmp_path):
+    trainer = train(*grafted, tmp_path / "out")
+    trainer.save_model()
+    vilamr.merge(tmp_path / "out", tmp_path / "merged")
+    assert_same(logits_of(tmp_path / "merged"), tiny.logits(trainer.model, grafted[1]))
+    assert not any(path.is_dir() for path in (tmp_path / "merged").iterdir())
+    with pytest.raises(ValueError, match="is not an adapter"):
+        vilamr.merge(checkpoint, tmp_path / "other")
+
+
 def test_merge_refuses_an_adapter_that_does_not_fit_and_an_occupied_folder(checkpoint, tmp_path):
     train(AutoModel.from_pretrained(checkpoint), None, tmp_path / "out").save_model()
     with pytest.raises(FileExistsError, match="not an empty folder"):

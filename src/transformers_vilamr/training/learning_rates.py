@@ -35,7 +35,7 @@ def split_off_connector(optimizer: torch.optim.Optimizer, model: nn.Module, args
     }
     groups = []
     for group in optimizer.param_groups:
-        by_rate: dict[float, list[nn.Parameter]] = {group["lr"]: []}  # The logs show the first group's rate.
+        by_rate: dict[float | None, list[nn.Parameter]] = {group["lr"]: []}  # The logs show the first group's rate.
         for parameter in group["params"]:
             by_rate.setdefault(rates.get(parameter, group["lr"]), []).append(parameter)
         groups += [group | {"params": members, "lr": rate} for rate, members in by_rate.items() if members]
