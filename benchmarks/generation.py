@@ -129,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", help="cod, shared, cot, single or direct; by default all")
     parser.add_argument("--model", default="graft", help="graft, smolvlm, or a folder")
-    parser.add_argument("--tuned", default="outputs/puzzlevqa", help="what examples/puzzlevqa.py wrote")
+    parser.add_argument("--tuned", default="outputs/puzzlevqa", help="what recipes/puzzlevqa.yaml wrote")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[16, 64], help="for the stock side to try")
     parser.add_argument("--paper-shape", action="store_true", help="the 13B model with random weights, on a GPU")
     arguments = parser.parse_args()

@@ -10,6 +10,7 @@ import json
 import logging
 import multiprocessing
 import shutil
+import signal
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ class Variant:
     conv_tower: bool = True
     use_gate: bool = True
     num_prefix_tokens: int = 24
-    curriculum: bool = True
+    reasoning_ratios: tuple[float, ...] = (0.4, 0.6, 0.8)
 
 
 VARIANTS = {
@@ -40,9 +41,9 @@ VARIANTS = {
     "no conv tower": Variant(conv_tower=False),
     "no gate": Variant(use_gate=False),
     "no prefix": Variant(num_prefix_tokens=0),
-    "no curriculum": Variant(curriculum=False),
+    "no curriculum": Variant(reasoning_ratios=(0.6, 0.6, 0.6)),  # As many rows of each pool, in no order.
 }
-# The paper's CoD* takes its descriptions from a stronger model. Here they are the puzzles' true captions.
+# The paper's CoD* takes its descriptions from a stronger model. Here they are the puzzles' own captions.
 STRATEGIES = {
     "CoT": "cot",
     "direct": "direct",
@@ -100,7 +101,7 @@ class Study:
             model,
             args=vilamr.ViLaMRTrainingConfig(
                 output_dir=str(folder),
-                curriculum=variant.curriculum,
+                reasoning_ratios=list(variant.reasoning_ratios),
                 max_steps=self.steps,
                 seed=seed,
                 per_device_train_batch_size=4,
@@ -169,6 +170,7 @@ def tables(study: Study, seeds: list[int]) -> str:
 
 
 def start_worker(threads: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Or after Ctrl-C a worker would go on to the next model.
     logging.disable(logging.WARNING)
     torch.set_num_threads(threads)
 
@@ -184,6 +186,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     study = Study(arguments.data.resolve(), arguments.output, arguments.steps, arguments.fresh_per_kind)
+    study.questions()  # A mistake in the arguments shows before the folder records them.
     claim_output(study)
     threads = max(torch.get_num_threads() // arguments.workers, 1)
     with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn"), start_worker, [threads]) as pool:

@@ -78,7 +78,7 @@ def _color_hexagon(canvas: Canvas, generator: random.Random) -> Layout:
 
 def _polygon_sides_color(canvas: Canvas, generator: random.Random) -> Layout:
     """Polygons with as many sides share a color."""
-    pairs = 2 * list(zip(generator.sample(list(COLORS), 3), generator.sample(range(6, 10), 3), strict=True))
+    pairs = 2 * list(zip(generator.sample(list(COLORS), 3), generator.sample(range(3, 10), 3), strict=True))
     generator.shuffle(pairs)
     hidden = generator.choice([3, 5])
     centers = [(256, 81), (181, 212), (331, 212), (105, 343), (256, 343), (407, 343)]

@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from typer.testing import CliRunner
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.training.runs import pooled_rows
+from transformers_vilamr import cli
 from transformers_vilamr.cli import app
 from transformers_vilamr.training.recipe_settings import read_recipe, to_arguments
 
@@ -138,3 +140,14 @@ def test_recipe_values_and_misspelt_keys(tmp_path):
     recipe.write_text("lerning_rate: 1")
     with pytest.raises(ValueError, match="Did you mean `learning_rate`"):
         to_arguments(read_recipe(recipe, []))
+
+
+def test_running_out_of_memory_is_one_line(monkeypatch):
+    def exhaust(**_):
+        raise torch.OutOfMemoryError("CUDA out of\nmemory.")
+
+    monkeypatch.setattr(cli, "app", exhaust)
+    for process_wide in ("transformers", "huggingface_hub", "logging", "gc"):
+        monkeypatch.setattr(cli, process_wide, mock.Mock())
+    with pytest.raises(SystemExit, match=r"Error: CUDA out of memory\."):
+        cli.main()

@@ -17,6 +17,6 @@ def load_on_device(name: str | None, dtype: str | None = None) -> tuple[Any, Any
 
 def register_for_function(spec: str | None) -> str | None:
     """The callback of an option that may name a user's function, which may load a ViLaMR as any script does."""
-    if spec and ":" in spec:
+    if spec and ":" in spec and not spec.startswith("numeric:"):
         importlib.import_module("..model", __package__)
     return spec
