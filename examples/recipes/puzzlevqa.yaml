@@ -3,7 +3,7 @@
 #   vilamr train examples/recipes/puzzlevqa.yaml --dataset_name puzzles/train.jsonl
 #   vilamr eval puzzles/test.jsonl --model outputs/puzzlevqa --output runs/puzzlevqa
 output_dir: outputs/puzzlevqa
-# 2,000 rows, over which the three rounds are spread. Raise it for more data than that.
+# 2,000 rows, over which the three rounds are spread: three passes over 650 rows. Scale it with your data.
 max_steps: 500
 per_device_train_batch_size: 4
 learning_rate: 6e-4

@@ -47,6 +47,7 @@ NOT_RUN = {
     "accelerate launch": "It needs several GPUs.",
     "transformers serve": "It runs until it is stopped.",
     "convert_research_checkpoint.py": "It needs a released checkpoint.",
+    "puzzlevqa": "It needs PuzzleVQA. tests/test_examples.py runs its script and its recipe.",
     "vilamr eval mmstar": "It needs the whole benchmark.",
     "vilamr eval gd_vcr": "It needs the whole benchmark.",
     "vilamr eval air_bench": "It needs the whole benchmark.",
