@@ -7,11 +7,11 @@ import transformers_vilamr as vilamr
 PART_TAG = "part"
 
 
-def ablation_table(title: str, folders: dict[str, dict[int, Path]]) -> str:
-    """`folders` has each run by its name and seed. The first name is the baseline, and is paired seed by seed."""
-    baseline, *others = folders
-    seeds = list(folders[baseline])
-    comparisons = {seed: vilamr.compare([folders[name][seed] for name in folders]) for seed in seeds}
+def ablation_table(title: str, runs: dict[str, dict[int, Path | vilamr.ScoredRun]]) -> str:
+    """`runs` has each by its name and seed. The first name is the baseline, and is paired seed by seed."""
+    baseline, *others = runs
+    seeds = list(runs[baseline])
+    comparisons = {seed: vilamr.compare([runs[name][seed] for name in runs]) for seed in seeds}
     parts = list(comparisons[seeds[0]].runs[0].scores.breakdowns[PART_TAG])
 
     def columns(result) -> list:

@@ -163,10 +163,24 @@ def plan(seeds: list[int]) -> list[tuple[str, int, list[str]]]:
     return [(name, seed, list(STRATEGIES) if name == "full" else ["CoT"]) for name in VARIANTS for seed in seeds]
 
 
+def score_captions(folder: Path, questions: list[dict]) -> vilamr.ScoredRun:
+    """A CoT reply opens with the caption. Scoring that alone tells what a model sees from how it reasons."""
+    lines = (folder / "predictions.jsonl").read_text(encoding="utf-8").splitlines()
+    rows, openings = [], []
+    for question, reply in zip(questions, map(json.loads, lines), strict=True):
+        caption = question["description"]
+        rows.append({"id": reply["id"], "question": "What is there?", "answer": caption, "tags": question["tags"]})
+        openings.append({"id": reply["id"], "text": reply["text"][: len(caption)]})
+    return vilamr.score(rows, openings)
+
+
 def tables(study: Study, seeds: list[int]) -> str:
-    variants = {name: {seed: study.folder(name, seed) for seed in seeds} for name in VARIANTS}
+    questions = study.questions()
+    answers = {name: {seed: study.folder(name, seed) for seed in seeds} for name in VARIANTS}
+    captions = {name: {seed: score_captions(answers[name][seed], questions) for seed in seeds} for name in VARIANTS}
     strategies = {name: {seed: study.folder("full", seed, name) for seed in seeds} for name in STRATEGIES}
-    return ablation_table("Model", variants) + "\n\n" + ablation_table("Strategy", strategies)
+    runs = {"Answers": answers, "Captions": captions, "Strategy": strategies}
+    return "\n\n".join(ablation_table(title, by_name) for title, by_name in runs.items())
 
 
 def start_worker(threads: int) -> None:

@@ -86,6 +86,14 @@ def test_an_interrupted_ablation_ends_as_an_unbroken_one(example, puzzles, parts
     assert "All (9)" in table and "| b | 0 | +0.0 (" in table
 
 
+def test_a_caption_is_right_only_if_the_reply_opens_with_it(example, tmp_path):
+    replies = ["Two ['red', '?']. So blue.\nAnswer: blue", "Two ['?', 'red']. So red.", "Two"]
+    lines = [json.dumps({"id": str(number), "text": text}) for number, text in enumerate(replies)]
+    (tmp_path / "predictions.jsonl").write_text("\n".join(lines))
+    run = example("ablations").score_captions(tmp_path, [{"description": "Two ['red', '?'].", "tags": {}}] * 3)
+    assert [row.score for row in run.rows] == [1, 0, 0]
+
+
 @pytest.mark.parametrize(
     ("intervals", "verdict"),
     [
