@@ -38,7 +38,7 @@ class Work:
 def make_works(folder: Path, scale: int) -> dict[str, Work]:
     crops = workloads.photo_crops(24 * scale, folder)
     distinct = workloads.released_questions(crops, 1)
-    # The example's proportions: 324 images in three rounds of 400.
+    # Three rounds of 20 rows see each of 16 images 3.75 times.
     puzzles = puzzlevqa.as_training_rows(workloads.puzzles(16 * scale))
     shared = workloads.released_questions(crops[: 8 * scale], 3)
     return {
