@@ -17,11 +17,11 @@ from pathlib import Path
 from measuring import Measurement, in_own_process, measured, print_setting
 
 from transformers_vilamr import generate, load_examples
-from transformers_vilamr.building.loading import load_pretrained
+from transformers_vilamr.building.named_model import load_pretrained
 from transformers_vilamr.data.benchmarks import load_benchmark
 from transformers_vilamr.data.tables import read_rows
 from transformers_vilamr.evaluation.api import evaluate, score
-from transformers_vilamr.hardware import default_device
+from transformers_vilamr.runtime.devices import default_device
 
 
 def answer(arguments: argparse.Namespace, with_evaluation: bool) -> Measurement:

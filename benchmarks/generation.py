@@ -19,7 +19,7 @@ from transformers import PreTrainedModel, ProcessorMixin
 from workloads import puzzlevqa
 
 import transformers_vilamr as vilamr
-from transformers_vilamr.data.messages import description_request, to_messages
+from transformers_vilamr.chat.messages import description_request, to_messages
 from transformers_vilamr.data.record import to_record
 from transformers_vilamr.generation.drafts import Drafter
 

@@ -15,7 +15,7 @@ import datasets
 import torch
 import transformers
 
-from transformers_vilamr.hardware import default_device
+from transformers_vilamr.runtime.devices import default_device
 
 
 @dataclasses.dataclass

@@ -22,7 +22,7 @@ from sweep_inputs import CONCURRENCY, Parts, Sheet
 from trl import SFTConfig, SFTTrainer
 
 import transformers_vilamr as vilamr
-from transformers_vilamr.hardware import default_device
+from transformers_vilamr.runtime.devices import default_device
 
 LETTER = re.compile(r"\b[A-D]\b")
 

@@ -20,9 +20,9 @@ from trl import SFTConfig, SFTTrainer
 from workloads import puzzlevqa
 
 import transformers_vilamr as vilamr
-from transformers_vilamr.data.messages import to_training_messages
+from transformers_vilamr.chat.messages import to_training_messages
 from transformers_vilamr.data.record import to_record
-from transformers_vilamr.hardware import default_device, has_fast_bfloat16
+from transformers_vilamr.runtime.devices import default_device, has_fast_bfloat16
 
 
 @dataclasses.dataclass

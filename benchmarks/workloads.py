@@ -16,7 +16,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, PreTrainedM
 import transformers_vilamr as vilamr
 from transformers_vilamr.building.templates import template_with_images
 from transformers_vilamr.constants import DEFAULT_DONOR
-from transformers_vilamr.hardware import default_device, has_fast_bfloat16
+from transformers_vilamr.runtime.devices import default_device, has_fast_bfloat16
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import puzzlevqa

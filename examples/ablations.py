@@ -24,8 +24,8 @@ from puzzlevqa import as_question, read_puzzles
 from transformers import PreTrainedModel, ProcessorMixin, set_seed
 
 import transformers_vilamr as vilamr
-from transformers_vilamr.training.feature_cache import FeatureCache
-from transformers_vilamr.training.resuming import last_checkpoint
+from transformers_vilamr.checkpoints.resuming import last_checkpoint
+from transformers_vilamr.training.batches.feature_cache import FeatureCache
 
 
 @dataclasses.dataclass(frozen=True)

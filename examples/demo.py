@@ -8,7 +8,7 @@ from peft import LoraConfig
 from transformers import AutoModel, AutoProcessor, PreTrainedModel, ProcessorMixin
 
 import transformers_vilamr as vilamr
-from transformers_vilamr.hardware import default_device
+from transformers_vilamr.runtime.devices import default_device
 
 OUTPUT = "outputs/demo"
 TRAIN_PUZZLES, TEST_PUZZLES, ROUND_SIZE = 72, 40, 120

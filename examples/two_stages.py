@@ -13,7 +13,7 @@ from peft import LoraConfig
 from transformers import AutoModel, AutoProcessor, set_seed
 
 import transformers_vilamr as vilamr
-from transformers_vilamr.hardware import default_device
+from transformers_vilamr.runtime.devices import default_device
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.training.runs import pooled_rows
 from transformers_vilamr import cli
 from transformers_vilamr.cli import app
-from transformers_vilamr.training.recipe_settings import read_recipe, to_arguments
+from transformers_vilamr.training.recipes.settings import read_recipe, to_arguments
 
 RECIPES = sorted((Path(__file__).parents[1] / "examples/recipes").glob("*.yaml"))
 

@@ -7,7 +7,7 @@ import pytest
 
 import transformers_vilamr as vilamr
 from tests import tiny
-from transformers_vilamr.training.recipe import run_recipe
+from transformers_vilamr.training.recipes.run import run_recipe
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 FAMILIES = {"color_grid": 3, "color_hexagon": 1, "polygon_sides_color": 3, "shape_reflect": 2}

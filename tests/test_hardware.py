@@ -1,7 +1,7 @@
 import psutil
 import torch
 
-from transformers_vilamr import hardware
+from transformers_vilamr.runtime import devices as hardware
 
 
 def test_free_memory_respects_a_containers_limit(tmp_path, monkeypatch):

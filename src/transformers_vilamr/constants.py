@@ -2,5 +2,3 @@
 
 DEFAULT_DONOR = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_CONV_TOWER = "timm/convnext_tiny.fb_in22k_ft_in1k"
-# SmolVLM has position tokens for a grid of 6 by 6.
-MAX_TILES = 36

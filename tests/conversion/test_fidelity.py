@@ -18,9 +18,9 @@ from trl import SFTConfig, SFTTrainer
 
 import transformers_vilamr as vilamr
 from tests import tiny
-from transformers_vilamr.data.messages import to_messages, to_training_messages
+from transformers_vilamr.chat.encoder import ChatTokenizer
+from transformers_vilamr.chat.messages import to_messages, to_training_messages
 from transformers_vilamr.data.record import to_record
-from transformers_vilamr.data.tokenization import ChatTokenizer
 
 ONE_PIXEL_LEVEL = 1.01 / 255 / min(OPENAI_CLIP_STD)
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from transformers_vilamr import extract_choice
-from transformers_vilamr.data.answers import extract_answer
+from transformers_vilamr.chat.answers import extract_answer
 
 CHOICES = ["a red fox", "green", "None", "12.5 cm", "blue sky"]
 

@@ -27,11 +27,11 @@ from tests.data.copies import (
 )
 from tests.generation.mock_endpoint import MockEndpoint, completion, last_text, parts
 from transformers_vilamr import Endpoint, Judge
+from transformers_vilamr.chat.messages import media_parts, to_messages
+from transformers_vilamr.chat.prompts import Prompts
 from transformers_vilamr.data.benchmarks import BENCHMARKS, load_benchmark, load_questions
 from transformers_vilamr.data.benchmarks.mmbench import write_submission
 from transformers_vilamr.data.checking import check_examples
-from transformers_vilamr.data.messages import media_parts, to_messages
-from transformers_vilamr.data.prompts import Prompts
 from transformers_vilamr.data.record import to_record
 from transformers_vilamr.evaluation import api
 

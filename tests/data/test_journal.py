@@ -1,6 +1,6 @@
 import pytest
 
-from transformers_vilamr.data.journal import Journal, read_journal
+from transformers_vilamr.runs.journal import Journal, read_journal
 
 ENTRIES = [{"id": "a", "text": "猫\n\u2028\r"}, {"id": "b", "text": "half a pair: \\\ud83d", "nested": {"n": 1}}]
 

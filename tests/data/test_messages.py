@@ -1,7 +1,7 @@
 import pytest
 
 import transformers_vilamr as vilamr
-from transformers_vilamr.data.messages import description_request, to_messages, to_training_messages
+from transformers_vilamr.chat.messages import description_request, to_messages, to_training_messages
 from transformers_vilamr.data.record import to_record
 
 PROMPTS = vilamr.Prompts(

@@ -17,9 +17,9 @@ from tests.data.copies import (
     write_shard,
     write_vcr_media,
 )
+from transformers_vilamr.chat.messages import to_training_messages
+from transformers_vilamr.chat.prompts import Prompts
 from transformers_vilamr.data.checking import check_examples
-from transformers_vilamr.data.messages import to_training_messages
-from transformers_vilamr.data.prompts import Prompts
 from transformers_vilamr.data.record import to_record
 from transformers_vilamr.data.sources import load_source, mix_sources
 

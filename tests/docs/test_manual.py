@@ -25,7 +25,7 @@ from tests.curation.scripted import KEY, script
 from tests.generation.mock_endpoint import MockEndpoint, completion, last_text
 from tests.hub_stand_in import hub_stand_in
 from transformers_vilamr.cli import app
-from transformers_vilamr.training.recipe_settings import read_recipe, to_arguments
+from transformers_vilamr.training.recipes.settings import read_recipe, to_arguments
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -3,10 +3,10 @@
 import dataclasses
 
 from transformers_vilamr.data.record import to_record
-from transformers_vilamr.evaluation import judge_scores
-from transformers_vilamr.evaluation.metrics import load_metric
+from transformers_vilamr.evaluation.judge import scores as judge_scores
 from transformers_vilamr.evaluation.results import Prediction, ScoredRun
-from transformers_vilamr.evaluation.scoring import score_row, summarize
+from transformers_vilamr.evaluation.scoring.metrics import load_metric
+from transformers_vilamr.evaluation.scoring.rows import score_row, summarize
 
 
 def scored_run(examples, replies, name="run", **settings):

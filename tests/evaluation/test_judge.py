@@ -11,12 +11,12 @@ import torch
 
 import transformers_vilamr as vilamr
 from tests.generation.mock_endpoint import MockEndpoint, completion, failure, last_text
-from transformers_vilamr.data.journal import read_journal
 from transformers_vilamr.data.record import to_record
-from transformers_vilamr.evaluation.judge import Judge, judge_replies, read_verdict
-from transformers_vilamr.evaluation.judge_scores import JudgedRow, summarize
+from transformers_vilamr.evaluation.judge.scores import JudgedRow, summarize
+from transformers_vilamr.evaluation.judge.verdicts import Judge, judge_replies, read_verdict
 from transformers_vilamr.generation.local import LocalModel
-from transformers_vilamr.generation.turns import Completion
+from transformers_vilamr.generation.requests import Completion
+from transformers_vilamr.runs.journal import read_journal
 
 
 def case_in(request):

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from transformers_vilamr.evaluation.intervals import mean_difference, mean_score
-from transformers_vilamr.evaluation.metrics import load_metric, read_number
+from transformers_vilamr.evaluation.scoring.intervals import mean_difference, mean_score
+from transformers_vilamr.evaluation.scoring.metrics import load_metric, read_number
 
 
 @pytest.mark.parametrize(

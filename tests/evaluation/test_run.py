@@ -12,13 +12,13 @@ import transformers_vilamr as vilamr
 from tests import tiny
 from tests.generation.mock_endpoint import MockEndpoint, completion, failure, images, last_text
 from tests.training.test_distributed import launch
-from transformers_vilamr.building.loading import load_pretrained
-from transformers_vilamr.data.journal import Journal, read_journal
-from transformers_vilamr.data.writing import lock
+from transformers_vilamr.building.named_model import load_pretrained
 from transformers_vilamr.evaluation.api import evaluate, score
-from transformers_vilamr.evaluation.judge import Judge
+from transformers_vilamr.evaluation.judge.verdicts import Judge
 from transformers_vilamr.evaluation.processes import Processes
-from transformers_vilamr.generation.fingerprints import model_settings
+from transformers_vilamr.generation.identity import model_settings
+from transformers_vilamr.runs.journal import Journal, read_journal
+from transformers_vilamr.runs.writing import lock
 
 LIMITS = {"max_new_tokens": 5, "max_description_tokens": 6}
 

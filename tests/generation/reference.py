@@ -2,9 +2,9 @@
 
 from tests import tiny
 from transformers_vilamr import Prompts
-from transformers_vilamr.data.media_inputs import MediaProcessor
-from transformers_vilamr.data.messages import description_request, has_media, to_messages
-from transformers_vilamr.data.record import to_record
+from transformers_vilamr.chat.media_inputs import MediaProcessor
+from transformers_vilamr.chat.messages import description_request, to_messages
+from transformers_vilamr.data.record import has_media, to_record
 
 
 def plain_call(model, processor, messages, max_new_tokens, **options):

@@ -10,7 +10,7 @@ from transformers import AutoModelForMultimodalLM, AutoProcessor
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.generation.reference import mixed_examples, outcomes, plain_reply
-from transformers_vilamr.generation.cpu_attention import fast_vision_attention
+from transformers_vilamr.runtime.cpu_attention import fast_vision_attention
 
 LIMITS = {"max_new_tokens": 6, "max_description_tokens": 6}
 

@@ -20,7 +20,7 @@ from tests.generation import mock_endpoint as mock
 from tests.generation.mock_endpoint import completion, echo, failure, last_text
 from transformers_vilamr import EndpointFatalError, EndpointRowError, media
 from transformers_vilamr.generation.endpoint.backend import EndpointBackend
-from transformers_vilamr.generation.turns import Turn, TurnQueue
+from transformers_vilamr.generation.requests import Request, RequestQueue
 
 KEY = "sk-not-a-real-key-0123456789"
 CLIP = {"array": np.sin(np.arange(800) / 5) / 2, "sampling_rate": 8000}
@@ -230,16 +230,16 @@ def test_turns_are_made_on_demand_and_row_errors_can_be_collected(server, endpoi
     def turn(index):
         made.append(index)
         then, on_error = functools.partial(record, done), functools.partial(record, failed, index)
-        return Turn(tiny.chat(str(index)), 8, then, f"Row {index}", seed=0, on_error=on_error)
+        return Request(tiny.chat(str(index)), 8, then, f"Row {index}", seed=0, on_error=on_error)
 
     backend = EndpointBackend(endpoint(concurrency=4), {})
-    backend.run(TurnQueue(map(turn, range(40))))
+    backend.run(RequestQueue(map(turn, range(40))))
     assert (len(done), [index for index, _ in failed]) == (39, [7])
     assert threads == {threading.current_thread()} and max(backlogs) == 4
 
     server.respond = lambda request: failure(402)
     with pytest.raises(EndpointFatalError):
-        backend.run(TurnQueue([turn(0)]))
+        backend.run(RequestQueue([turn(0)]))
     backend.close()
 
 

@@ -9,11 +9,11 @@ import transformers_vilamr as vilamr
 from tests import tiny
 from tests.generation.reference import mixed_examples, outcomes, plain_reply
 from transformers_vilamr.generation.drafts import Drafter
-from transformers_vilamr.generation.engine import Engine
+from transformers_vilamr.generation.engine.request import Row
+from transformers_vilamr.generation.engine.sampling import TokenChooser
+from transformers_vilamr.generation.engine.scheduler import Engine
 from transformers_vilamr.generation.plain import PlainBackend
-from transformers_vilamr.generation.rows import Row
-from transformers_vilamr.generation.sampling import TokenChooser
-from transformers_vilamr.hardware import default_device
+from transformers_vilamr.runtime.devices import default_device
 
 LIMITS = {"max_new_tokens": 12, "max_description_tokens": 10}
 STRATEGIES = ["direct", "cot", "cod", "cod+cot"]
@@ -174,7 +174,7 @@ def test_a_row_that_runs_out_of_memory_as_it_joins_is_not_lost(assembled, monkey
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return Row(*arguments)
 
-    monkeypatch.setattr("transformers_vilamr.generation.engine.Row", fail_once)
+    monkeypatch.setattr("transformers_vilamr.generation.engine.scheduler.Row", fail_once)
     assert vilamr.generate(*assembled, examples, "direct", **LIMITS) == expected
 
 
@@ -197,7 +197,7 @@ def test_a_generated_placeholder_is_not_taken_for_an_image_even_after_starting_o
 def test_little_free_memory_makes_the_batch_small(assembled, monkeypatch):
     model, processor = assembled
     expected = vilamr.generate(model, processor, mixed_examples(), "cod", **LIMITS)
-    monkeypatch.setattr("transformers_vilamr.generation.engine.free_memory", lambda _: 1000)
+    monkeypatch.setattr("transformers_vilamr.generation.engine.scheduler.free_memory", lambda _: 1000)
     sizes, step = [], Engine._step
     monkeypatch.setattr(Engine, "_step", lambda engine: (sizes.append(len(engine.running)), step(engine)))
     assert vilamr.generate(model, processor, mixed_examples(), "cod", **LIMITS) == expected
@@ -214,7 +214,7 @@ def test_sampling_is_seeded_and_independent_of_the_batch(assembled):
 
 @pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen3_vl"])
 def test_an_unknown_family_gets_the_plain_path(stock_models, monkeypatch, family):
-    monkeypatch.setattr("transformers_vilamr.generation.unpadded._MODEL_TYPES", set())
+    monkeypatch.setattr("transformers_vilamr.runtime.attention._MODEL_TYPES", set())
     monkeypatch.setattr(Engine, "run", lambda *_: pytest.fail("The engine was used."))
     folder = stock_models(family)
     model = stopping_early(AutoModelForMultimodalLM.from_pretrained(folder))

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from transformers_vilamr.generation.key_values import CachedAttention, KeyValueCache, Span
-from transformers_vilamr.hardware import default_device
+from transformers_vilamr.generation.engine.cache import CachedAttention, KeyValueCache, Span
+from transformers_vilamr.runtime.devices import default_device
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from transformers_vilamr.generation.packed_weights import packed_weights
+from transformers_vilamr.runtime.packed_weights import packed_weights
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])

@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoModelForImageTextToText, AutoModelForMul
 
 import transformers_vilamr as vilamr
 from tests import tiny
-from transformers_vilamr.building.loading import load_model
+from transformers_vilamr.checkpoints.loading import load_model
 
 RECORD = """
 import torch

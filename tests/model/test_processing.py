@@ -9,7 +9,7 @@ from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.media_forms import SOURCES, STORED_AS
-from transformers_vilamr.data.tokenization import ChatTokenizer
+from transformers_vilamr.chat.encoder import ChatTokenizer
 
 
 def make_processor(**options):

@@ -16,7 +16,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, set_seed
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.training.runs import active_lora, make_trainer, pooled_rows, record_batches
-from transformers_vilamr.evaluation.scoring import score_row
+from transformers_vilamr.evaluation.scoring.rows import score_row
 from transformers_vilamr.training import accuracy
 
 

@@ -4,8 +4,8 @@ import random
 import pytest
 
 from transformers_vilamr import CurriculumSampler
-from transformers_vilamr.training.balancing import BalancedSampler
-from transformers_vilamr.training.curriculum import EpochSampler
+from transformers_vilamr.training.order.balancing import BalancedSampler
+from transformers_vilamr.training.order.curriculum import EpochSampler
 
 
 def pools_of(understanding, reasoning):

@@ -24,9 +24,9 @@ from tests import tiny
 from tests.training import distributed_worker as worker
 from tests.training.distributed_worker import SCENARIOS
 from tests.training.runs import make_trainer, weights
-from transformers_vilamr.building.loading import load_model
-from transformers_vilamr.training.balancing import BalancedSampler
-from transformers_vilamr.training.curriculum import EpochSampler
+from transformers_vilamr.checkpoints.loading import load_model
+from transformers_vilamr.training.order.balancing import BalancedSampler
+from transformers_vilamr.training.order.curriculum import EpochSampler
 
 PROJECT = Path(__file__).parents[2]
 HANG_SECONDS = 400

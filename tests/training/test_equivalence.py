@@ -8,8 +8,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.training.runs import active_lora, gradients, loss_and_gradients, make_trainer, pooled_rows
-from transformers_vilamr.building.loading import load_pretrained
-from transformers_vilamr.data.messages import media_parts
+from transformers_vilamr.building.named_model import load_pretrained
+from transformers_vilamr.chat.messages import media_parts
 from transformers_vilamr.media import load_image
 
 ALL_ROWS = list(range(12))
@@ -139,7 +139,7 @@ def test_in_bfloat16_the_shortcuts_are_as_close_to_float32_as_the_plain_path(ass
 
 @pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen3_vl"])
 def test_an_unknown_family_gets_its_own_loss_on_the_plain_path(stock_models, tmp_path, monkeypatch, family):
-    monkeypatch.setattr("transformers_vilamr.generation.unpadded._MODEL_TYPES", set())
+    monkeypatch.setattr("transformers_vilamr.runtime.attention._MODEL_TYPES", set())
     folder = stock_models(family)
     model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
     trainer = make_trainer(model, processor, tmp_path, peft_config=active_lora())

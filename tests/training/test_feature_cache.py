@@ -5,7 +5,7 @@ import torch
 
 from tests import tiny
 from tests.training.runs import loss_and_gradients, make_trainer
-from transformers_vilamr.training.feature_cache import FeatureCache
+from transformers_vilamr.training.batches.feature_cache import FeatureCache
 
 ENTRY = {"features": torch.arange(1000.0)}
 ROOM_FOR_TWO = 9000
@@ -13,7 +13,7 @@ ROOM_FOR_TWO = 9000
 
 @pytest.fixture(autouse=True)
 def any_disk_has_room(monkeypatch):
-    monkeypatch.setattr("transformers_vilamr.training.feature_cache._DISK_LEFT_FREE", 0)
+    monkeypatch.setattr("transformers_vilamr.training.batches.feature_cache._DISK_LEFT_FREE", 0)
 
 
 def stored(directory):

@@ -22,10 +22,11 @@ from transformers import TrainerState
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.training.runs import make_trainer, pooled_rows, weights
-from transformers_vilamr.building import loading, output
-from transformers_vilamr.training import resuming, saving
-from transformers_vilamr.training.feature_cache import FeatureCache
-from transformers_vilamr.training.recipe import run_recipe
+from transformers_vilamr.checkpoints import adapters as saving
+from transformers_vilamr.checkpoints import loading, resuming
+from transformers_vilamr.checkpoints import saving as output
+from transformers_vilamr.training.batches.feature_cache import FeatureCache
+from transformers_vilamr.training.recipes.run import run_recipe
 from transformers_vilamr.training.trainer import ViLaMRTrainer
 
 KINDS = ["adapter", "merged", "full"]
@@ -275,7 +276,7 @@ def test_an_earlier_adapter_never_meets_another_base(parts, tmp_path):
 
 
 def test_the_feature_cache_does_without_an_entry_that_it_cannot_write(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers_vilamr.training.feature_cache._DISK_LEFT_FREE", 0)
+    monkeypatch.setattr("transformers_vilamr.training.batches.feature_cache._DISK_LEFT_FREE", 0)
     cache, entry = FeatureCache(tmp_path, 10**6), {"features": torch.arange(1000.0)}
     for size in (1000, 0):  # With no room at all, the count of bytes is lost too.
         with room_for(size):

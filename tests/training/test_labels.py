@@ -6,10 +6,10 @@ from transformers import AutoProcessor, GenerationConfig
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.training.runs import make_trainer
-from transformers_vilamr.data.media_inputs import MediaProcessor
-from transformers_vilamr.data.messages import media_parts
+from transformers_vilamr.chat.media_inputs import MediaProcessor
+from transformers_vilamr.chat.messages import media_parts
 from transformers_vilamr.data.record import to_record
-from transformers_vilamr.training.labels import IGNORED, Labeller
+from transformers_vilamr.training.batches.labels import IGNORED, Labeller
 
 HISTORY = [{"role": "user", "content": "What colour?"}, {"role": "assistant", "content": "red square"}]
 

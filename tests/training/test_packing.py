@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from transformers_vilamr.training.packing import pack
+from transformers_vilamr.training.batches.packing import pack
 
 
 @pytest.mark.parametrize("seed", range(50))

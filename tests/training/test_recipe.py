@@ -9,10 +9,10 @@ import pytest
 from typer.testing import CliRunner
 
 from tests import tiny
-from transformers_vilamr.building import loading
+from transformers_vilamr.building import named_model as loading
 from transformers_vilamr.cli import app
-from transformers_vilamr.training.recipe import run_recipe
-from transformers_vilamr.training.recipe_settings import read_recipe, to_arguments
+from transformers_vilamr.training.recipes.run import run_recipe
+from transformers_vilamr.training.recipes.settings import read_recipe, to_arguments
 
 CLEAN = """\
 # Réglages

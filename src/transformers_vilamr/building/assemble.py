@@ -15,15 +15,17 @@ from transformers import (
     PreTrainedModel,
 )
 
+from ..checkpoints.loading import Name, load_complete
 from ..constants import DEFAULT_CONV_TOWER
-from ..hardware import default_device, default_dtype
+from ..errors import InputError
 from ..model.configuration_vilamr import ViLaMRConfig
 from ..model.image_processing_vilamr import ViLaMRImageProcessor
 from ..model.modeling_vilamr import ViLaMRForConditionalGeneration
 from ..model.processing_vilamr import ViLaMRProcessor
-from .parts import Name, check_config_options, join_parts, load_complete, load_conv_tower
+from ..model.vision_configs import cut_at_feature_layer
+from ..runtime.devices import default_device, default_dtype
+from .parts import check_config_options, join_parts, load_conv_tower
 from .templates import template_with_images
-from .vision import cut_at_feature_layer
 
 _IMAGE_TOKEN = "<image>"
 
@@ -112,7 +114,7 @@ def _check_same_text_logits(model: ViLaMRForConditionalGeneration, lm: PreTraine
     input_ids = torch.arange(1, 5).unsqueeze(0)
     ours, theirs = model(input_ids).logits.float(), lm(input_ids).logits.float()
     if ours.shape != theirs.shape or (ours - theirs).norm() > 0.02 * theirs.norm():
-        raise ValueError(
+        raise InputError(
             f"{type(lm).__name__} computes its logits in a way that ViLaMR does not reproduce. "
             "Choose another language model."
         )

@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel, ProcessorMixin, SiglipVisionConfig
 
-from .vision import cut_at_feature_layer
+from ..errors import InputError
+from ..model.vision_configs import cut_at_feature_layer
 
 
 @dataclasses.dataclass
@@ -56,7 +57,7 @@ def _from_llava(donor: PreTrainedModel, processor: ProcessorMixin) -> Donation:
     if not (
         is_clip and config.vision_feature_select_strategy == "default" and type(config.vision_feature_layer) is int
     ):
-        raise ValueError(
+        raise InputError(
             "Only LLaVA-1.5's design can be grafted: one layer of a CLIP, without its class token. "
             "Use `assemble` to join this model's parts."
         )

@@ -8,15 +8,17 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
+from ..checkpoints.loading import Name, load_complete
 from ..constants import DEFAULT_CONV_TOWER, DEFAULT_DONOR
-from ..hardware import default_device, default_dtype
+from ..errors import InputError
 from ..model.configuration_vilamr import ViLaMRConfig
 from ..model.connector import ViLaMRConnector
 from ..model.image_processing_vilamr import ViLaMRImageProcessor
 from ..model.modeling_vilamr import ViLaMRForConditionalGeneration
 from ..model.processing_vilamr import ViLaMRProcessor
+from ..runtime.devices import default_device, default_dtype
 from .donors import DONORS, Donation
-from .parts import Name, check_config_options, join_parts, load_complete, load_conv_tower
+from .parts import check_config_options, join_parts, load_conv_tower
 
 
 def graft(
@@ -40,7 +42,7 @@ def graft(
     check_config_options(config_options)
     model_type = AutoConfig.from_pretrained(donor, trust_remote_code=False).model_type
     if model_type not in DONORS:
-        raise ValueError(
+        raise InputError(
             f"'{donor}' is a '{model_type}' model, which cannot be grafted. The supported donors are SmolVLM "
             "('idefics3') and LLaVA-1.5 ('llava'). Use `assemble` to join other parts."
         )
@@ -49,7 +51,7 @@ def graft(
     donor_processor = AutoProcessor.from_pretrained(donor, trust_remote_code=False)
     donation = DONORS[model_type](donor_model, donor_processor)
     if fixed := sorted(config_options.keys() & {"spatial_merge_size", "image_size", *donation.config_fields}):
-        raise ValueError(f"The donor decides `{fixed[0]}`. Use `assemble` to choose it.")
+        raise InputError(f"The donor decides `{fixed[0]}`. Use `assemble` to choose it.")
 
     text_config = copy.deepcopy(donor_model.config.text_config)
     text_config.tie_word_embeddings = donor_model.lm_head.weight is donor_model.get_input_embeddings().weight

@@ -7,18 +7,16 @@ from typing import Any
 
 import timm
 import torch
-from safetensors import SafetensorError
 from timm.models import load_model_config_from_hf
 from timm.models._hub import load_model_config_from_path
-from transformers import GenerationConfig, PreTrainedModel, logging
+from transformers import GenerationConfig, PreTrainedModel
 
-from ..data.plurals import counted
+from ..checkpoints.loading import Name
+from ..errors import InputError, check_is_known
 from ..model.configuration_vilamr import ViLaMRConfig
 from ..model.connector import ViLaMRConnector
 from ..model.modeling_vilamr import ViLaMRForConditionalGeneration
-from .options import check_is_known
 
-Name = str | os.PathLike[str]
 Weights = dict[str, torch.Tensor]
 
 
@@ -38,34 +36,12 @@ def load_conv_tower(name: Name) -> ConvTower:
     try:
         _, architecture, model_args = (load_model_config_from_path if is_local else load_model_config_from_hf)(name)
     except KeyError:
-        raise ValueError(f"The conv tower must be a timm ConvNeXt, but '{name}' is not in timm's format.") from None
+        raise InputError(f"The conv tower must be a timm ConvNeXt, but '{name}' is not in timm's format.") from None
     model = timm.create_model(f"{'local-dir' if is_local else 'hf-hub'}:{name}", pretrained=True)
     if not isinstance(model, timm.models.ConvNeXt):
-        raise ValueError(f"The conv tower must be a timm ConvNeXt, but '{name}' is a {type(model).__name__}.")
+        raise InputError(f"The conv tower must be a timm ConvNeXt, but '{name}' is a {type(model).__name__}.")
     model_args.pop("num_classes", None)
     return ConvTower(model, {"conv_architecture": architecture, "conv_model_args": model_args or None})
-
-
-def load_complete(auto_class: Any, name: Name, **kwargs: Any) -> PreTrainedModel:
-    """`from_pretrained`, except that a missing or misshapen weight is an error that names it."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # The load report would list every layer that is left out on purpose.
-    try:
-        # Transformers' own error for a wrong shape only points to that report.
-        options = kwargs | {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        model, report = auto_class.from_pretrained(name, **options)
-    except SafetensorError as error:
-        raise ValueError(f"The weights of '{name}' are damaged ({error}). Copy or download them again.") from None
-    finally:
-        logging.set_verbosity(verbosity)
-    remedy = "Check that its weights are complete, and belong to its config.json."
-    if missing := sorted(report["missing_keys"]):
-        lacking = f"{counted(len(missing), 'weight')} of a {type(model).__name__}"
-        raise ValueError(f"'{name}' lacks {lacking}, such as {missing[0]}. {remedy}")
-    if report["mismatched_keys"]:
-        key, stored, expected = min(report["mismatched_keys"])
-        raise ValueError(f"In '{name}', {key} has the shape {tuple(stored)}, not {tuple(expected)}. {remedy}")
-    return model
 
 
 def check_config_options(options: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """The `vilamr` command. Each subcommand imports what it runs on, so that none waits for another's libraries."""
 
-import gc
 import logging
 import sys
 import warnings
@@ -36,8 +35,6 @@ def main() -> None:
         if not (is_out_of_memory or isinstance(error, ValueError | OSError | ImportError | EndpointError)):
             raise
         sys.exit("Error: " + " ".join(str(error).split()))
-    finally:
-        gc.freeze()  # Or Python would spend a second at exit on collecting the libraries' objects.
 
 
 def _only_slow_bars(make_bar: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from ..constants import DEFAULT_CONV_TOWER, DEFAULT_DONOR, MAX_TILES
+from ..constants import DEFAULT_CONV_TOWER, DEFAULT_DONOR
 from .options import DtypeName
 
 app = typer.Typer()
 
 Output = Annotated[Path, typer.Option(help="A new folder for the model.")]
 ConvTower = Annotated[str, typer.Option(help="Hub id or folder of a timm ConvNeXt.")]
-MaxTiles = Annotated[int, typer.Option(min=1, max=MAX_TILES, help="With 4 or more, images are also cut into tiles.")]
+MaxTiles = Annotated[int, typer.Option(min=1, help="From 4 to 36, images are also cut into tiles.")]
 Dtype = Annotated[DtypeName | None, typer.Option(help="Defaults to the source's, or to float32 where that is faster.")]
 PrefixTokens = Annotated[int, typer.Option(min=0, help="Learned tokens in front of each image.")]
 Gate = Annotated[bool, typer.Option(help="Mix the towers with a gate, or take their mean.")]
@@ -30,7 +30,7 @@ def graft(
 ) -> None:
     """Make a ViLaMR that starts out equal to a trained model."""
     from ..building import graft as grafting
-    from ..building.output import check_is_free, save_whole
+    from ..checkpoints.saving import check_is_free, save_whole
 
     check_is_free(output)
     options: dict[str, Any] = {"num_prefix_tokens": num_prefix_tokens, "use_gate": gate, "max_tiles": max_tiles}
@@ -54,7 +54,7 @@ def assemble(
 ) -> None:
     """Make a ViLaMR from three parts, as the paper does. It needs Stage I before it can see."""
     from ..building import assemble as assembling
-    from ..building.output import check_is_free, save_whole
+    from ..checkpoints.saving import check_is_free, save_whole
 
     check_is_free(output)
     model, processor = assembling.assemble(
@@ -80,7 +80,7 @@ def merge(
     dtype: Annotated[DtypeName, typer.Option(help="Half precision rounds small changes away.")] = DtypeName.float32,
 ) -> None:
     """Fold an adapter into its base."""
-    from ..building import merge as merging
+    from ..checkpoints import merging
 
     merging.merge(adapter, output, dtype.value)
     typer.echo(f"Saved to {output}.")

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from ..curation.settings import STEPS
-from ..data.functions import load_function
+from ..errors import InputError
 from ..generation.endpoint import Endpoint
+from ..runtime.user_functions import load_function
 from .data_options import DataOptions, with_data_options
 from .endpoint_options import ApiKeyVariable, EndpointUrl, ExtraBody, TokenCapField, make_endpoint
 from .models import load_on_device, register_for_function
@@ -75,7 +76,7 @@ def curate(
             describer_endpoint, describer_model or "", api_key_variable=describer_api_key_variable, **given
         )
     elif describer_api_key_variable:
-        raise ValueError("--describer-api-key-variable needs --describer-endpoint.")
+        raise InputError("--describer-api-key-variable needs --describer-endpoint.")
     else:
         remote_describer = make_endpoint(endpoint, describer_model, extra_body, **server) if describer_model else None
 
@@ -113,5 +114,5 @@ def curate(
     if summary.failed:
         typer.echo(f"'{output / 'failed.jsonl'}' gives the causes. Run the same command again to retry those rows.")
     if not summary.kept:
-        raise ValueError(f"No row was kept. The files in '{output}' say why.")
+        raise InputError(f"No row was kept. The files in '{output}' say why.")
     typer.echo(f"The data set and its card are in '{output}'.")

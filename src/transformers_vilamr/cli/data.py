@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..data.plurals import counted
+from ..errors import InputError, counted
 from .data_options import DataOptions, with_data_options
 
 app = typer.Typer()
@@ -45,7 +45,7 @@ def check(
     typer.echo("\n" * bool(messages) + "\n".join(_printable(f"{name:<9} {fact}") for name, fact in found.facts.items()))
     if messages:
         hint = " If it is not for training, as with audio or hidden answers, add --no-training."
-        raise ValueError(f"'{data}' has {counted(len(messages), 'problem')}, listed above.{hint if training else ''}")
+        raise InputError(f"'{data}' has {counted(len(messages), 'problem')}, listed above.{hint if training else ''}")
     typer.echo("No problems.")
 
 
@@ -75,7 +75,7 @@ def split_data(
 
     sizes = dict(map(_parse_size, size)) if size else DEFAULT_SIZES
     if any(text.endswith("%") for text in size or ()) and abs(sum(sizes.values()) - 1) > 0.02:
-        raise ValueError(f"The sizes add up to {sum(sizes.values()):.0%}. Give percentages that add up to 100%.")
+        raise InputError(f"The sizes add up to {sum(sizes.values()):.0%}. Give percentages that add up to 100%.")
     split_paths(output, list(sizes))
     splits = split_examples(load_questions(data, **data_options), sizes, by=by or BY_MEDIA, seed=seed)
     total = sum(map(len, splits.values()))
@@ -88,4 +88,4 @@ def _parse_size(text: str) -> tuple[str, float]:
     try:
         return name, float(share.removesuffix("%")) / (100 if share.endswith("%") else 1)
     except ValueError:
-        raise ValueError(f"--size takes NAME=SHARE, as in test=0.2, but got '{text}'.") from None
+        raise InputError(f"--size takes NAME=SHARE, as in test=0.2, but got '{text}'.") from None

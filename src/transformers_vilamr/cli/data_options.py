@@ -8,6 +8,8 @@ from typing import Annotated, Any, TypedDict
 
 import typer
 
+from ..errors import InputError
+
 _option = functools.partial(typer.Option, rich_help_panel="Reading the data")
 
 
@@ -38,7 +40,7 @@ def _gather(
     for pair in column or []:
         field, _, name = pair.partition("=")
         if not (field and name):
-            raise ValueError(f"--column takes FIELD=NAME, as in question=Frage, but got '{pair}'.")
+            raise InputError(f"--column takes FIELD=NAME, as in question=Frage, but got '{pair}'.")
         columns.setdefault(field, []).append(name)
     options = {"media_root": media_root, "columns": columns, "config": config, "split": split, "encoding": encoding}
     return {name: value for name, value in (options | {"allow_urls": allow_urls}).items() if value}

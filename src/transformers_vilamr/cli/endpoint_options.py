@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..errors import InputError
 from ..generation.endpoint import Endpoint
 
 _PANEL = "Endpoint"
@@ -30,11 +31,11 @@ def make_endpoint(url: str | None, model: str | None, extra_body: str | None = N
     options = {name: value for name, value in (options | {"extra_body": extra_body}).items() if value is not None}
     if url is None:
         if options:
-            raise ValueError(f"--{next(iter(options)).replace('_', '-')} needs --endpoint.")
+            raise InputError(f"--{next(iter(options)).replace('_', '-')} needs --endpoint.")
         return None
     if extra_body is not None:
         try:
             options["extra_body"] = {**json.loads(extra_body)}
-        except (ValueError, TypeError):
-            raise ValueError("""--extra-body must be a JSON object, such as '{"top_k": 20}'.""") from None
+        except ValueError, TypeError:
+            raise InputError("""--extra-body must be a JSON object, such as '{"top_k": 20}'.""") from None
     return Endpoint(url, model or "", **options)

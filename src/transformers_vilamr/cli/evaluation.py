@@ -3,21 +3,20 @@
 import enum
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 from urllib.parse import urlsplit
 
 import typer
 from rich.console import Console
 
+from ..errors import InputError
 from ..generation.endpoint import read_api_key
 from .data_options import DataOptions, with_data_options
 from .endpoint_options import ApiKeyVariable, EndpointUrl, ExtraBody, TokenCapField, make_endpoint
 from .models import load_on_device, register_for_function
 from .options import DtypeName, StrategyName
-
-if TYPE_CHECKING:
-    from ..evaluation.judge import Judge
-    from ..evaluation.results import Comparison, ScoredRun
+lazy from ..evaluation.judge.verdicts import Judge
+lazy from ..evaluation.results import Comparison, ScoredRun
 
 app = typer.Typer()
 
@@ -87,12 +86,12 @@ def evaluate(
         endpoint, model, extra_body, api_key_variable=api_key_variable, token_cap_field=token_cap_field
     )
     if remote and dtype:
-        raise ValueError("--dtype is for a local model. An endpoint's server decides its own.")
+        raise InputError("--dtype is for a local model. An endpoint's server decides its own.")
     judge = _judge(judge_endpoint, judge_model, judge_api_key_variable)
     if remote and judge_endpoint and not (api_key_variable or judge_api_key_variable):
         is_another_server = urlsplit(judge_endpoint).netloc != urlsplit(remote.url).netloc
         if is_another_server and read_api_key(remote):
-            raise ValueError("One key would go to two servers. Set --api-key-variable or --judge-api-key-variable.")
+            raise InputError("One key would go to two servers. Set --api-key-variable or --judge-api-key-variable.")
     evaluation = Evaluation(
         Task(data, metric, judge, limit, open_instruction, source=source, **data_options),
         output,
@@ -165,18 +164,18 @@ def compare(
     _print(comparison.compare(runs, report=report), as_json)
 
 
-def _judge(url: str | None, model: str | None, key_variable: str | None) -> "Judge | None":
-    from ..evaluation.judge import Judge
+def _judge(url: str | None, model: str | None, key_variable: str | None) -> Judge | None:
+    from ..evaluation.judge.verdicts import Judge
 
     if (url or model or key_variable) and not (url and model):
-        raise ValueError("A judge needs both --judge-endpoint and --judge-model.")
+        raise InputError("A judge needs both --judge-endpoint and --judge-model.")
     endpoint = make_endpoint(url, model, api_key_variable=key_variable)
     return Judge(endpoint) if endpoint else None
 
 
-def _print(result: "ScoredRun | Comparison", as_json: bool) -> None:
+def _print(result: ScoredRun | Comparison, as_json: bool) -> None:
     from ..evaluation.folder import summary_of
-    from ..evaluation.printing import notes, tables
+    from ..evaluation.report.terminal import notes, tables
 
     if as_json:
         typer.echo(json.dumps(summary_of(result), indent=2))

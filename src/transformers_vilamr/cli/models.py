@@ -3,13 +3,10 @@
 import importlib
 from typing import Any
 
-from ..data.garbage import without_full_collections
 
-
-@without_full_collections()  # Each would walk all that has been imported so far.
 def load_on_device(name: str | None, dtype: str | None = None) -> tuple[Any, Any]:
-    from ..building.loading import load_pretrained
-    from ..hardware import default_device
+    from ..building.named_model import load_pretrained
+    from ..runtime.devices import default_device
 
     model, processor = load_pretrained(name, dtype=dtype)
     return model.to(default_device()), processor
@@ -18,5 +15,5 @@ def load_on_device(name: str | None, dtype: str | None = None) -> tuple[Any, Any
 def register_for_function(spec: str | None) -> str | None:
     """The callback of an option that may name a user's function, which may load a ViLaMR as any script does."""
     if spec and ":" in spec and not spec.startswith("numeric:"):
-        importlib.import_module("..model", __package__)
+        importlib.import_module("..registration", __package__)
     return spec

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from ..errors import InputError
+
 app = typer.Typer()
 
 
@@ -12,8 +14,8 @@ app = typer.Typer()
 def train(context: typer.Context, recipe: Annotated[Path, typer.Argument(help="A YAML file of settings.")]) -> None:
     """Tune a model. A flag overrides any field of the recipe, as in --learning_rate 1e-4."""
     if str(recipe).startswith("--"):  # Such as TRL's --config.
-        raise ValueError("Name the recipe first, without a flag: vilamr train RECIPE.yaml --learning_rate 1e-4")
-    from ..training.recipe import run_recipe  # It imports trl, which `ask` need not wait for.
+        raise InputError("Name the recipe first, without a flag: vilamr train RECIPE.yaml --learning_rate 1e-4")
+    from ..training.recipes.run import run_recipe  # It imports trl, which `ask` need not wait for.
 
     try:
         trainer = run_recipe(recipe, context.args)

@@ -1,38 +1,35 @@
 """`curate`."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import datasets
 from transformers import logging
+lazy from transformers import PreTrainedModel, ProcessorMixin
 
 from ..data.benchmarks import load_questions
 from ..data.checking import check_examples
 from ..data.loading import load_examples
+from ..errors import InputError
 from ..generation.endpoint import Endpoint, EndpointError
+from ..runs.replies import Memo
 from . import folder as files
 from .calling import HopelessStep, make_calls
 from .card import write_card
 from .inputs import short_names
 from .leaks import Leak, find_leaks
-from .memo import Memo
 from .output import write_rows
-from .pipeline import Labeller, Pipeline
+from .pipeline import Pipeline, StepModel
 from .planning import Rule, check_steps, plan
 from .prompts import CurationPrompts
 from .rows import Exit
 from .settings import STEPS, Settings, Step, in_order
 from .summary import CurationSummary
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, ProcessorMixin
 
 
 def curate(
@@ -96,7 +93,7 @@ def curate(
         batch_size=batch_size,
     )
     if rule and "group" not in settings.steps:
-        raise ValueError("A `rule` takes effect in the step 'group'. Add that step, or leave the rule out.")
+        raise InputError("A `rule` takes effect in the step 'group'. Add that step, or leave the rule out.")
     labellers = _labellers(settings, model, processor, describer)
     folder = Path(output_dir).expanduser()
     to_check_against = _by_name(leak_check)
@@ -135,7 +132,7 @@ def curate(
         manifest["runs"] += 1
         try:
             summary.calls = make_calls(pipeline)
-        except (EndpointError, HopelessStep):
+        except EndpointError, HopelessStep:
             files.write_manifest(folder, manifest)
             raise
         rows = logging.tqdm(pipeline.finished_rows(), total=len(dataset), desc="Writing", delay=2, leave=False)
@@ -151,7 +148,7 @@ def check_output(folder: Path, *inputs: object) -> None:
     files.read_manifest(folder)
     for path in (Path(data).expanduser() for data in inputs if isinstance(data, str | os.PathLike)):
         if path.exists() and path.resolve().is_relative_to(folder):  # A benchmark's name or a Hub id is no file.
-            raise ValueError(f"The output would replace its own input '{path}'. Choose another output folder.")
+            raise InputError(f"The output would replace its own input '{path}'. Choose another output folder.")
 
 
 def _labellers(
@@ -159,20 +156,20 @@ def _labellers(
     model: PreTrainedModel | Endpoint | None,
     processor: ProcessorMixin | None,
     describer: Endpoint | tuple[PreTrainedModel, ProcessorMixin] | None,
-) -> dict[Step, Labeller]:
-    labellers = {} if model is None else dict.fromkeys(settings.steps, Labeller(model, processor))
+) -> dict[Step, StepModel]:
+    labellers = {} if model is None else dict.fromkeys(settings.steps, StepModel(model, processor))
     if describer is None:
         return labellers
     if "describe" not in settings.steps:
-        raise ValueError("A describer takes effect in the step 'describe'. Add that step, or leave the describer out.")
-    labellers["describe"] = Labeller(*describer) if isinstance(describer, tuple) else Labeller(describer, None)
+        raise InputError("A describer takes effect in the step 'describe'. Add that step, or leave the describer out.")
+    labellers["describe"] = StepModel(*describer) if isinstance(describer, tuple) else StepModel(describer, None)
     return {step: labellers[step] for step in settings.steps if step in labellers}
 
 
 def _first_rows(dataset: datasets.Dataset, limit: int) -> datasets.Dataset:
     """The sources take turns, so a trial sees each of them, and a larger limit holds the rows of a smaller one."""
     if limit < 1:
-        raise ValueError("`limit` must be at least 1.")
+        raise InputError("`limit` must be at least 1.")
     positions = collections.defaultdict(list)
     for position, source in enumerate(dataset.with_format("arrow")["source"].to_pylist()):
         positions[source].append(position)
@@ -185,7 +182,7 @@ def _by_name(leak_check: str | Iterable[str] | Mapping[str, Any]) -> Mapping[str
         return leak_check
     names = [leak_check] if isinstance(leak_check, str | os.PathLike) else list(leak_check)
     if not all(isinstance(name, str | os.PathLike) for name in names):
-        raise ValueError("`leak_check` needs a name for these rows, as in {'my test set': rows}.")
+        raise InputError("`leak_check` needs a name for these rows, as in {'my test set': rows}.")
     return dict(zip(short_names(names), names, strict=True))
 
 

@@ -8,18 +8,19 @@ from collections.abc import Iterator
 import xxhash
 from transformers import logging
 
+from ..errors import InputError
 from ..generation.backends import open_backend
 from ..generation.endpoint import Endpoint
-from ..generation.turns import Backend, Completion, Turn, TurnQueue
-from .pipeline import Labeller, OpenCall, Pipeline
-from .rows import Row
+from ..generation.requests import Backend, Completion, Request, RequestQueue
+from .pipeline import OpenCall, Pipeline, StepModel
+from .rows import CurationRow
 from .settings import Step
 
 # After this many failures in a row a step is set up wrongly, and paying for more rows is of no use.
 _HOPELESS_FAILURES = 100
 
 
-class HopelessStep(ValueError):
+class HopelessStep(InputError):
     """All of a step's calls fail."""
 
 
@@ -31,16 +32,16 @@ def make_calls(pipeline: Pipeline) -> collections.Counter[str]:
     return sent
 
 
-class _Pass(TurnQueue):
+class _Pass(RequestQueue):
     """Rows that have begun go first, so few are in memory, and finished ones build up from the start."""
 
     _backend: Backend
 
-    def __init__(self, pipeline: Pipeline, labeller: Labeller) -> None:
+    def __init__(self, pipeline: Pipeline, labeller: StepModel) -> None:
         super().__init__([])
         self._pipeline, self._labeller = pipeline, labeller
         self._unread = iter(range(len(pipeline.dataset)))
-        self._answered: collections.deque[Row] = collections.deque()
+        self._answered: collections.deque[CurationRow] = collections.deque()
         # For each call in flight, the other rows that need it. Only positions, since all rows may share one image.
         self._sharing: dict[str, list[int]] = {}
         self._released: collections.deque[int] = collections.deque()
@@ -63,7 +64,7 @@ class _Pass(TurnQueue):
             raise HopelessStep(self._hopeless)
         return self._sent
 
-    def pop(self) -> Turn | None:
+    def pop(self) -> Request | None:
         if turn := super().pop():  # One that the back end has put back.
             return turn
         for row in self._ready_rows():
@@ -71,7 +72,7 @@ class _Pass(TurnQueue):
                 return turn
         return None
 
-    def _ready_rows(self) -> Iterator[Row]:
+    def _ready_rows(self) -> Iterator[CurationRow]:
         while not self._hopeless:
             if self._answered:
                 yield self._answered.popleft()
@@ -80,7 +81,7 @@ class _Pass(TurnQueue):
             else:
                 return
 
-    def _turn_for(self, row: Row) -> Turn | None:
+    def _turn_for(self, row: CurationRow) -> Request | None:
         call = self._pipeline.advance(row)
         if call is None or self._pipeline.labellers[call.step] is not self._labeller:
             self._failed += row.status == "failed"
@@ -101,9 +102,9 @@ class _Pass(TurnQueue):
             return None
         self._sent[call.step] += 1
         seed = xxhash.xxh32_intdigest(f"{call.key} {self._pipeline.attempt}".encode())
-        return Turn(call.messages, self._pipeline.settings.max_new_tokens, finish, row.name, seed, on_error=finish)
+        return Request(call.messages, self._pipeline.settings.max_new_tokens, finish, row.name, seed, on_error=finish)
 
-    def _finish(self, call: OpenCall, row: Row, result: Completion | Exception) -> list[Turn]:
+    def _finish(self, call: OpenCall, row: CurationRow, result: Completion | Exception) -> list[Request]:
         failure = self._pipeline.save(call, row, result)
         self._answered.append(row)
         self._released.extend(self._sharing.pop(call.key))

@@ -9,7 +9,7 @@ import xxhash
 from huggingface_hub import DatasetCardData
 
 from ..data.sources import find_source
-from ..data.writing import replacing
+from ..runs.writing import replacing
 from . import folder as files
 from .settings import STEPS, Settings
 from .summary import CurationSummary

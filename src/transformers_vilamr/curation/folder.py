@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..data.writing import lock, replacing
+from ..errors import InputError
+from ..runs.writing import lock, replacing
 
 FORMAT_VERSION = 1
 MANIFEST, JOURNAL, CARD, PLOT = "curation.json", "calls.jsonl", "README.md", "scores.png"
@@ -22,12 +23,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         version, manifest["runs"] = int(manifest["format_version"]), int(manifest["runs"])
-    except (ValueError, KeyError, TypeError):
-        raise ValueError(
+    except ValueError, KeyError, TypeError:
+        raise InputError(
             f'\'{folder / MANIFEST}\' is damaged. Put {{"format_version": {FORMAT_VERSION}, "runs": 0}} in it to go on.'
         ) from None
     if version != FORMAT_VERSION:
-        raise ValueError(f"'{folder}' has format {version}, not {FORMAT_VERSION}. Upgrade transformers-vilamr.")
+        raise InputError(f"'{folder}' has format {version}, not {FORMAT_VERSION}. Upgrade transformers-vilamr.")
     return manifest
 
 

@@ -14,6 +14,7 @@ from ..data.loading import load_examples
 from ..data.record import Record
 from ..data.sources import find_source, load_source, mix_sources
 from ..data.tables.arrow import iterate_rows
+from ..errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ def load_inputs(data: Sequence[str], where: Sequence[str], sizes: Sequence[str],
     most_rows = dict(map(_parse_size, sizes))
     named = [split_name(text) for text in data]
     if (others := sorted(options.keys() - {"media_root"})) and all(find_source(name) for name, _ in named):
-        raise ValueError(f"A named source has a reader of its own, which takes no `{others[0]}`. Leave that out.")
+        raise InputError(f"A named source has a reader of its own, which takes no `{others[0]}`. Leave that out.")
 
     parts = []
     for (name, copy), label in zip(named, short_names(data), strict=True):
@@ -78,7 +79,7 @@ def _with_source(dataset: datasets.Dataset, label: str) -> datasets.Dataset:
 class _Condition:
     def __init__(self, text: str) -> None:
         if not (match := _CONDITION.fullmatch(text)):
-            raise ValueError(f"'{text}' is not a condition. Write NAME, NAME=VALUE or NAME!=VALUE.")
+            raise InputError(f"'{text}' is not a condition. Write NAME, NAME=VALUE or NAME!=VALUE.")
         self._text, self._name, self._operator = text, match["name"].strip().lower(), match["operator"]
         self._values = {value.strip().casefold() for value in (match["values"] or "").split("|")}
 
@@ -91,9 +92,9 @@ class _Condition:
     def check(self, parts: list[datasets.Dataset]) -> None:
         """A misspelt name would keep no row, or with `!=` every row."""
         if not any(self.holds(record) for part in parts for record in iterate_rows(part)):
-            raise ValueError(f"No row meets the condition '{self._text}'. Check its name and its value.")
+            raise InputError(f"No row meets the condition '{self._text}'. Check its name and its value.")
         if not any(self._value(record) for part in parts for record in iterate_rows(part)):
-            raise ValueError(f"No row has a field or tag `{self._name}`. Check the condition '{self._text}'.")
+            raise InputError(f"No row has a field or tag `{self._name}`. Check the condition '{self._text}'.")
 
     def _value(self, record: dict[str, Any]) -> object:
         if self._name in Record.__annotations__:
@@ -104,5 +105,5 @@ class _Condition:
 def _parse_size(text: str) -> tuple[str, int]:
     name, _, count = text.rpartition("=")
     if not name or not count.isdecimal():
-        raise ValueError(f"'{text}' is not a size. Write SOURCE=ROWS, as in vcr=80000.")
+        raise InputError(f"'{text}' is not a size. Write SOURCE=ROWS, as in vcr=80000.")
     return source.name if (source := find_source(name)) else name, int(count)

@@ -13,10 +13,11 @@ from transformers import logging
 
 from .. import media
 from ..data.record import Record
-from ..generation.fingerprints import digest
-from .memo import Memo
+from ..errors import InputError
+from ..runs.fingerprints import digest
+from ..runs.replies import Memo
 from .pictures import Lookalikes, is_same_picture, thumbnail
-from .rows import Row
+from .rows import CurationRow
 
 Overlap = Literal["image and question", "question, without an image", "question, with a similar image", "image"]
 _REMOVED: tuple[Overlap, ...] = ("image and question", "question, without an image")
@@ -83,7 +84,7 @@ class _Benchmark:
                         thumbnails.append(thumbnail(media.load_image(source)))
                     numbers.append(self._number_of_image[key])
             except ValueError as error:
-                raise ValueError(f"The leak check needs the media of {name}. {row.name}: {error}") from None
+                raise InputError(f"The leak check needs the media of {name}. {row.name}: {error}") from None
             if not numbers:
                 self._without_images[_identity(row)] = record["id"]
             for number in numbers:
@@ -91,7 +92,7 @@ class _Benchmark:
                 self._questions.setdefault(number, []).append(question)
         self._lookalikes = Lookalikes(thumbnails)
 
-    def overlap(self, row: Row) -> tuple[str, Overlap] | None:
+    def overlap(self, row: CurationRow) -> tuple[str, Overlap] | None:
         if not row.record["images"]:
             twin = self._without_images.get(_identity(row))
             return (twin, "question, without an image") if twin else None
@@ -126,12 +127,12 @@ class _Benchmark:
         return self._dataset[position]["images"][place]
 
 
-def _rows(dataset: datasets.Dataset, title: str) -> Iterator[Row]:
+def _rows(dataset: datasets.Dataset, title: str) -> Iterator[CurationRow]:
     for position in logging.tqdm(range(len(dataset)), desc=title, unit="row", delay=2, leave=False):
-        yield Row(dataset, position)
+        yield CurationRow(dataset, position)
 
 
-def _identity(row: Row) -> str:
+def _identity(row: CurationRow) -> str:
     record = row.record
     texts = [*_user_turns(record), record["context"] or "", *sorted(record["choices"])]
     return digest([[_lines(text) for text in texts], row.media_keys])

@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..data.loading import FEATURES
-from ..data.writing import replacing
 from ..generation.endpoint.images import to_image_file
-from ..media.files import MediaSource, open_file
 from ..media.metadata import without_metadata
+from ..model.media_files import MediaSource, open_file
+from ..runs.writing import replacing
 from . import folder as files
 from .leaks import Leak
-from .rows import NOTE_COLUMNS, Exit, Row
+from .rows import NOTE_COLUMNS, CurationRow, Exit
 from .summary import CurationSummary
 
 _NOTES = {column: kind for columns in NOTE_COLUMNS.values() for column, kind in columns.items()}
@@ -33,7 +33,7 @@ _ROWS_PER_GROUP, _MEDIA_BYTES_PER_GROUP = 1000, 32_000_000
 
 def write_rows(
     folder: Path,
-    rows: Iterable[Row],
+    rows: Iterable[CurationRow],
     leaks: Mapping[int, list[Leak]],
     summary: CurationSummary,
     keep_descriptions: bool,
@@ -65,7 +65,7 @@ def write_rows(
             writer.write_table(pa.Table.from_pylist(group, writer.schema))
 
 
-def _cells(row: Row) -> dict[str, Any]:
+def _cells(row: CurationRow) -> dict[str, Any]:
     contents = {"images": map(_image_file, row.record["images"]), "audios": map(_clip_file, row.record["audios"])}
     media = {field: [{"bytes": content, "path": None} for content in contents[field]] for field in contents}
     return {**row.record, **media, "tags": json.dumps(row.record["tags"]), **row.note_cells()}
@@ -95,7 +95,7 @@ def _in_groups(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]
         yield group
 
 
-def _explained(row: Row, outcome: Exit) -> dict[str, Any]:
+def _explained(row: CurationRow, outcome: Exit) -> dict[str, Any]:
     record = row.record
     line: dict[str, Any] = {"id": record["id"], "reason": outcome.reason}
     line |= {"detail": outcome.detail, "reply": outcome.reply}

@@ -5,31 +5,28 @@ A row's state is never stored. It follows from the row and the replies, so a res
 the writing of the output are all the same replay.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import datasets
+lazy from transformers import PreTrainedModel, ProcessorMixin
 
-from ..data.messages import Message, media_parts
+from ..chat.messages import Message, media_parts
+from ..errors import InputError
 from ..generation.endpoint import Endpoint, read_api_key
-from ..generation.fingerprints import digest, model_settings
-from ..generation.turns import Completion
-from .memo import Entry, Memo
+from ..generation.identity import model_settings
+from ..generation.requests import Completion
+from ..runs.fingerprints import digest
+from ..runs.replies import Entry, Memo
 from .prompts import with_reminder
 from .replies import InvalidReply, visible_text
-from .rows import Exit, Row
+from .rows import CurationRow, Exit
 from .settings import Settings, Step
 from .steps import CALL_FOR, Call, missing_field
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, ProcessorMixin
 
-
-class Labeller:
+class StepModel:
     """The model that answers a step's calls."""
 
     def __init__(self, model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None) -> None:
@@ -39,7 +36,7 @@ class Labeller:
             # Without its URL, since a long run's server may come back at another.
             name, self.fingerprint = model.model, digest([model.model, dict(model.extra_body)])
         elif isinstance(model, str) or processor is None:
-            raise ValueError("A model is an `Endpoint`, or a loaded model with its processor.")
+            raise InputError("A model is an `Endpoint`, or a loaded model with its processor.")
         else:
             name, self.fingerprint = model.name_or_path, digest([model_settings(model, processor)])
         # The way to a folder on this disk is nothing to publish.
@@ -68,21 +65,21 @@ class Pipeline:
 
     dataset: datasets.Dataset
     settings: Settings
-    labellers: Mapping[Step, Labeller]
+    labellers: Mapping[Step, StepModel]
     memo: Memo
     attempt: str
     pools: Sequence[str | None]
     removed: Mapping[int, Exit]
 
-    def start(self, position: int) -> Row:
-        row = Row(self.dataset, position)
+    def start(self, position: int) -> CurationRow:
+        row = CurationRow(self.dataset, position)
         row.exit = self.removed.get(position) or missing_field(row.record, self.settings)
         if self.pools and self.pools[position]:
             row.record["pool"] = self.pools[position]
             row.notes.pop("group", None)
         return row
 
-    def advance(self, row: Row) -> OpenCall | None:
+    def advance(self, row: CurationRow) -> OpenCall | None:
         """Apply the saved replies, and give the call that the row needs next. None once it has reached its end."""
         while not row.exit and row.steps_done < len(self.settings.steps):
             call = CALL_FOR[self.settings.steps[row.steps_done]](row, self.settings)
@@ -91,14 +88,14 @@ class Pipeline:
             row.steps_done += 1
         return None
 
-    def finished_rows(self) -> Iterator[Row]:
+    def finished_rows(self) -> Iterator[CurationRow]:
         for position in range(len(self.dataset)):
             row = self.start(position)
             if self.advance(row):
-                raise ValueError(f"{row.name}: its image or clip changed during the run. Run the same command again.")
+                raise InputError(f"{row.name}: its image or clip changed during the run. Run the same command again.")
             yield row
 
-    def save(self, call: OpenCall, row: Row, result: Completion | Exception) -> Exit | None:
+    def save(self, call: OpenCall, row: CurationRow, result: Completion | Exception) -> Exit | None:
         """Keep the result of a call, and take the row past it. Gives the failure, if it is one."""
         entry: Entry = {"row": row.record["id"], "step": call.step, "model": self.labellers[call.step].name}
         if isinstance(result, Exception):
@@ -111,7 +108,7 @@ class Pipeline:
         row.steps_done += 1
         return failure
 
-    def _replay(self, call: Call, row: Row) -> OpenCall | None:
+    def _replay(self, call: Call, row: CurationRow) -> OpenCall | None:
         media_keys = row.media_keys if media_parts(call.messages) else []
         key = digest([self.labellers[call.step].fingerprint, call.step, _texts(call.messages), media_keys])
         if (entry := self.memo.get(key)) is None:
@@ -124,7 +121,7 @@ class Pipeline:
         messages = with_reminder(call.messages, failure.detail) if failure.reply is not None else call.messages
         return OpenCall(call.step, messages, call.apply, key, is_retry=True)
 
-    def _apply(self, call: Call, row: Row, entry: Entry) -> Exit | None:
+    def _apply(self, call: Call, row: CurationRow, entry: Entry) -> Exit | None:
         if "error" in entry:
             return Exit("failed", f"{call.step}: no reply", entry["error"])
         try:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 
 import datasets
 
-from ..data.messages import has_media
-from ..data.record import POOLS, Record
-from .pipeline import Labeller, Pipeline
+from ..data.record import POOLS, Record, has_media
+from ..errors import InputError
+from .pipeline import Pipeline, StepModel
 from .prompts import as_text
-from .rows import Row
+from .rows import CurationRow
 from .settings import Settings, Step
 from .steps import CALL_FOR, missing_field
 from .summary import CurationSummary
@@ -17,30 +17,30 @@ Rule = Callable[[Record], str | None]
 
 
 def check_steps(
-    dataset: datasets.Dataset, settings: Settings, labellers: Mapping[Step, Labeller], rule: Rule | None
+    dataset: datasets.Dataset, settings: Settings, labellers: Mapping[Step, StepModel], rule: Rule | None
 ) -> list[str | None]:
     """Refuse a run that could not end well. Gives each row's pool according to `rule`."""
     pools: list[str | None] = []
     is_blind = "verify" in settings.steps and "describe" not in settings.steps and not settings.verify_with_image
     usable, lack = 0, None
     for position in range(len(dataset)):
-        row = Row(dataset, position)
+        row = CurationRow(dataset, position)
         # The rule gets a record of its own, in case it changes it.
-        pools.append(_pool_by_rule(rule, Row(dataset, position)) if rule else None)
+        pools.append(_pool_by_rule(rule, CurationRow(dataset, position)) if rule else None)
         if lack := missing_field(row.record, settings):
             continue
         usable += 1
         if is_blind and has_media(row.record) and not row.record["description"]:
-            raise ValueError(
+            raise InputError(
                 f"{row.name} has no `description`, so the verifier would know nothing of its media. Add the step "
                 "'describe', or set `verify_with_image`."
             )
         row.record["pool"] = pools[-1] or row.record["pool"]
         for step in settings.steps:
             if step not in labellers and CALL_FOR[step](row, settings):
-                raise ValueError(f"{row.name} needs a model for the step '{step}'. Name one, or leave the step out.")
+                raise InputError(f"{row.name} needs a model for the step '{step}'. Name one, or leave the step out.")
     if lack and not usable:
-        raise ValueError(
+        raise InputError(
             f"No row can be rewritten or verified: the last has {lack.reason}. Name the column that holds it, or run "
             "only 'describe' and 'group'."
         )
@@ -72,11 +72,11 @@ def plan(pipeline: Pipeline, summary: CurationSummary) -> None:
             call = pipeline.advance(row)
 
 
-def _pool_by_rule(rule: Rule, row: Row) -> str | None:
+def _pool_by_rule(rule: Rule, row: CurationRow) -> str | None:
     try:
         pool = rule(row.record)
     except Exception as error:
-        raise ValueError(f"{row.name}: the rule raised {error!r}.") from error
+        raise InputError(f"{row.name}: the rule raised {error!r}.") from error
     if pool not in (None, *POOLS):
-        raise ValueError(f"{row.name}: the rule gave {pool!r:.60}. It must give {POOLS[0]!r}, {POOLS[1]!r} or None.")
+        raise InputError(f"{row.name}: the rule gave {pool!r:.60}. It must give {POOLS[0]!r}, {POOLS[1]!r} or None.")
     return pool

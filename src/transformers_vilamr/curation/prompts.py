@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..data.messages import Message, description_request
-from ..data.prompts import Prompts
+from ..chat.messages import Message, description_request
+from ..chat.prompts import Prompts
 from ..data.record import LETTERS, Record
 from . import worked_examples
 from .task_types import MEANINGS

@@ -2,7 +2,7 @@
 
 import re
 
-from ..data.answers import comparable, extract_choice
+from ..chat.answers import comparable, extract_choice
 from ..data.record import LETTERS, Record
 from .task_types import MEANINGS
 

@@ -8,8 +8,8 @@ import datasets
 
 from .. import media
 from ..data.loading import row_numbers
-from ..data.problems import row_name
 from ..data.record import Record, to_record
+from ..errors import row_name
 from .replies import CRITERIA
 from .settings import Step
 
@@ -34,7 +34,7 @@ class Exit:
     reply: str | None = None  # The one that was of no use.
 
 
-class Row:
+class CurationRow:
     def __init__(self, dataset: datasets.Dataset, position: int) -> None:
         self.position = position
         self.record: Record = to_record(dataset[position], position)

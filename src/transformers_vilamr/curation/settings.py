@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Literal, get_args
 
+from ..errors import InputError
 from .prompts import CurationPrompts
 
 Step = Literal["describe", "rewrite", "verify", "group"]
@@ -13,7 +14,7 @@ STEPS: tuple[Step, ...] = get_args(Step)
 def in_order(steps: str | Iterable[str]) -> tuple[Step, ...]:
     asked = [steps] if isinstance(steps, str) else list(steps)
     if unknown := [step for step in asked if step not in STEPS]:
-        raise ValueError(f"'{unknown[0]}' is not a step. Choose from: {', '.join(STEPS)}.")
+        raise InputError(f"'{unknown[0]}' is not a step. Choose from: {', '.join(STEPS)}.")
     return tuple(step for step in STEPS if step in asked)
 
 
@@ -33,8 +34,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         if not 0 <= self.threshold <= 1:
-            raise ValueError(f"Scores run from 0 to 1, so `threshold` cannot be {self.threshold}.")
+            raise InputError(f"Scores run from 0 to 1, so `threshold` cannot be {self.threshold}.")
         if self.max_new_tokens < 1 or (self.batch_size is not None and self.batch_size < 1):
-            raise ValueError("`max_new_tokens` and `batch_size` must be at least 1.")
+            raise InputError("`max_new_tokens` and `batch_size` must be at least 1.")
         if not self.temperature >= 0:
-            raise ValueError(f"`temperature` cannot be {self.temperature}. Give 0 or more.")
+            raise InputError(f"`temperature` cannot be {self.temperature}. Give 0 or more.")

@@ -4,10 +4,10 @@ import dataclasses
 import statistics
 from collections.abc import Callable
 
-from ..data.messages import Message, has_media
-from ..data.record import UNDERSTANDING, Record
+from ..chat.messages import Message
+from ..data.record import UNDERSTANDING, Record, has_media
 from . import prompts, replies
-from .rows import Exit, Row
+from .rows import CurationRow, Exit
 from .settings import Settings, Step
 from .task_types import POOL_OF_TYPE
 
@@ -28,7 +28,7 @@ def missing_field(record: Record, settings: Settings) -> Exit | None:
     return None
 
 
-def describe(row: Row, settings: Settings) -> Call | None:
+def describe(row: CurationRow, settings: Settings) -> Call | None:
     if row.record["description"] or not has_media(row.record):
         return None
 
@@ -38,7 +38,7 @@ def describe(row: Row, settings: Settings) -> Call | None:
     return Call("describe", prompts.describe_messages(row.record, settings.prompts), apply)
 
 
-def rewrite(row: Row, settings: Settings) -> Call:
+def rewrite(row: CurationRow, settings: Settings) -> Call:
     def apply(text: str) -> None:
         reasoning, is_right = replies.read_rewrite(text, row.record)
         row.notes.setdefault("rewrite", {}).setdefault("original_rationale", row.record["rationale"])
@@ -51,7 +51,7 @@ def rewrite(row: Row, settings: Settings) -> Call:
     return Call("rewrite", prompts.rewrite_messages(row.record, settings.prompts), apply)
 
 
-def verify(row: Row, settings: Settings) -> Call:
+def verify(row: CurationRow, settings: Settings) -> Call:
     def apply(text: str) -> None:
         scores = replies.read_scores(text)
         mean = round(statistics.fmean(scores.values()), 9)  # Or 0.5, 0.6 and 0.7 could fall short of 0.6.
@@ -62,7 +62,7 @@ def verify(row: Row, settings: Settings) -> Call:
     return Call("verify", prompts.verify_messages(row.record, settings.prompts, settings.verify_with_image), apply)
 
 
-def group(row: Row, settings: Settings) -> Call | None:
+def group(row: CurationRow, settings: Settings) -> Call | None:
     if row.record["pool"]:
         return None
     if not row.record["question"].strip():  # A caption.
@@ -77,7 +77,7 @@ def group(row: Row, settings: Settings) -> Call | None:
     return Call("group", prompts.group_messages(row.record, settings.prompts), apply)
 
 
-CALL_FOR: dict[Step, Callable[[Row, Settings], Call | None]] = {
+CALL_FOR: dict[Step, Callable[[CurationRow, Settings], Call | None]] = {
     "describe": describe,
     "rewrite": rewrite,
     "verify": verify,

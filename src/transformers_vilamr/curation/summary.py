@@ -4,9 +4,9 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 
-from ..data.plurals import counted
+from ..errors import counted
 from .leaks import Leak
-from .rows import Row
+from .rows import CurationRow
 
 _SCORE_BINS = 20
 
@@ -49,7 +49,7 @@ class CurationSummary:
     pending: int = 0
     first_prompts: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: CurationRow) -> None:
         self.rows += 1
         if row.exit is None:
             self.kept += 1

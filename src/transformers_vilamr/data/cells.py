@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..errors import InputError
 from ..media import MediaSource
 from .limits import MAX_CHARACTERS, MAX_MEDIA_PER_ROW
 from .tables.json_files import TypedFloat
@@ -41,21 +42,21 @@ def to_text(value: Any, name: str) -> str:
 
 def to_exact_text(value: Any, name: str) -> str:
     if not isinstance(value, SCALARS):
-        raise ValueError(f"`{name}` must hold text, but has {value!r:.60}.")
+        raise InputError(f"`{name}` must hold text, but has {value!r:.60}.")
     text = str(value)
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(f"`{name}` holds half a character, {text[error.start]!r}. Remove it.") from None
+        raise InputError(f"`{name}` holds half a character, {text[error.start]!r}. Remove it.") from None
     return text
 
 
 def to_texts(values: Any, name: str) -> list[str]:
     values = parse_typed(values, name)
     if not isinstance(values, (list, tuple, np.ndarray)):
-        raise ValueError(f'`{name}` must be a list, such as ["a cat", "a dog"], but is {values!r:.60}.')
+        raise InputError(f'`{name}` must be a list, such as ["a cat", "a dog"], but is {values!r:.60}.')
     if any(isinstance(value, float) and math.isnan(value) for value in values):
-        raise ValueError(f"`{name}` has a missing value, NaN. Fill it in, or leave it out.")
+        raise InputError(f"`{name}` has a missing value, NaN. Fill it in, or leave it out.")
     return [to_text(value, name) for value in values]
 
 
@@ -64,11 +65,11 @@ def parse_typed(value: Any, name: str) -> Any:
     if not isinstance(value, str) or (text := value.strip())[:1] + text[-1:] not in ("[]", "{}"):
         return value
     if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"`{name}` has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
+        raise InputError(f"`{name}` has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
     if _LOST_LATEX.search(text):
-        raise ValueError(f"`{name}` has a backslash that would be lost, as in \\frac. In a list, write it twice.")
+        raise InputError(f"`{name}` has a backslash that would be lost, as in \\frac. In a list, write it twice.")
     if (parsed := parse_literal(text)) is None:
-        raise ValueError(
+        raise InputError(
             f'`{name}` cannot be read from {value!r:.60}. Put each text in straight quotes, as in ["a cat", "a dog"].'
         )
     return parsed
@@ -83,7 +84,7 @@ def parse_literal(text: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):  # About backslashes that escape nothing.
             return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+    except ValueError, SyntaxError, TypeError, MemoryError, RecursionError:
         return None
 
 
@@ -94,7 +95,7 @@ def to_media(sources: Any, name: str, root: str | None) -> list[MediaSource]:
     if not isinstance(sources, (list, tuple)):
         sources = [sources]
     if len(sources) > MAX_MEDIA_PER_ROW:
-        raise ValueError(f"it has {len(sources):,} `{name}`, and the limit is {MAX_MEDIA_PER_ROW}. Split the row.")
+        raise InputError(f"it has {len(sources):,} `{name}`, and the limit is {MAX_MEDIA_PER_ROW}. Split the row.")
     return [_medium(source, name, root) for source in sources]
 
 
@@ -105,7 +106,7 @@ def _medium(source: Any, name: str, root: str | None) -> MediaSource:
         path = to_exact_text(os.fspath(source), name)
         return path if root is None or "://" in path else _located(path, root)
     if not isinstance(source, bytes | dict | Image.Image | np.ndarray):
-        raise ValueError(f"each of `{name}` must be a path, bytes or decoded media, but one is {source!r:.60}.")
+        raise InputError(f"each of `{name}` must be a path, bytes or decoded media, but one is {source!r:.60}.")
     return source
 
 
@@ -130,14 +131,14 @@ def to_answer(value: Any, name: str, choices: list[str], is_sheet: bool) -> str 
     if not answer.strip():
         return None
     if not choices and name in FIRST_INDEXES:
-        raise ValueError("its `answer` counts choices, but it has none.")
+        raise InputError("its `answer` counts choices, but it has none.")
     if not choices:
         return answer
     answer, letters = answer.strip(), list(LETTERS[: len(choices)])
     if name in FIRST_INDEXES:
         if letter := _by_number(letters, FIRST_INDEXES[name]).get(answer.removesuffix(".0")):
             return letter
-        raise ValueError(f"its `answer` '{answer:.60}' is no number of a choice, counting from {FIRST_INDEXES[name]}.")
+        raise InputError(f"its `answer` '{answer:.60}' is no number of a choice, counting from {FIRST_INDEXES[name]}.")
     if name == ANSWER_AS_LETTER and answer.upper() in letters:
         return answer.upper()
     # A record holds the capital, whatever its choices say. In a sheet it may as well have been typed as one's text.
@@ -149,19 +150,19 @@ def to_answer(value: Any, name: str, choices: list[str], is_sheet: bool) -> str 
     if name != ANSWER_AS_TEXT and (is_sheet or not isinstance(value, str)):
         counted = {_by_number(letters, first).get(answer) for first in FIRST_INDEXES.values()}
         if counted - meant - {None}:
-            raise ValueError(
+            raise InputError(
                 f"its `answer` is the number {answer}, which could count from 0 or from 1"
                 f"{', or be the text of a choice' if meant else ''}. Give the letter, or say which by mapping the "
                 f"column to `{'`, `'.join(FIRST_INDEXES)}` or `{ANSWER_AS_TEXT}`."
             )
     if len(meant) > 1 and name != ANSWER_AS_TEXT and answer.upper() in letters:
-        raise ValueError(
+        raise InputError(
             f"its `answer` '{answer}' is one choice's letter and another's text. Say which by mapping the column to "
             f"`{ANSWER_AS_LETTER}` or `{ANSWER_AS_TEXT}`."
         )
     if len(meant) != 1:
         problem = "fits several choices" if meant else "is neither a choice's letter nor its text"
-        raise ValueError(f"its `answer` '{answer:.60}' {problem}. Give a letter from A to {letters[-1]}.")
+        raise InputError(f"its `answer` '{answer:.60}' {problem}. Give a letter from A to {letters[-1]}.")
     return meant.pop()
 
 

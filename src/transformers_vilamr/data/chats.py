@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .plurals import counted
+from ..errors import InputError, counted
 
 CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion")
 _LLAVA_ROLES = {"human": "user", "gpt": "assistant"}
@@ -40,11 +40,11 @@ def chat_to_fields(fields: dict[str, Any]) -> dict[str, Any]:
         for index, ((role, _), text, message) in enumerate(zip(turns, texts, messages, strict=True))
     ]
     if history and history[-1]["role"] == "assistant" and messages[-1].get("weight") == 0:
-        raise ValueError("its last reply has `weight` 0, but the last reply is always trained. Remove that exchange.")
+        raise InputError("its last reply has `weight` 0, but the last reply is always trained. Remove that exchange.")
     system = history.pop(0)["content"] if history and history[0]["role"] == "system" else fields.get("system")
     answer = history.pop()["content"] if history and history[-1]["role"] == "assistant" else None
     if not history or history[-1]["role"] != "user":
-        raise ValueError("its chat must alternate between the user and the assistant, after an optional system turn.")
+        raise InputError("its chat must alternate between the user and the assistant, after an optional system turn.")
     question = history.pop()["content"]
     ours = {"images": images, "image_marks": marks, "system": system, "history": history or fields.get("history", [])}
     ours |= {"question": question, "instruction": None if answer is None else "", "answer": answer}
@@ -59,7 +59,7 @@ def _as_messages(value: Any, role: str) -> list[Mapping[str, Any]]:
     if isinstance(value, str):
         return [{"role": role, "content": value}]
     if not isinstance(value, list) or not all(isinstance(message, Mapping) for message in value):
-        raise ValueError("its chat must be a list of messages.")
+        raise InputError("its chat must be a list of messages.")
     return value
 
 
@@ -68,7 +68,7 @@ def _read_llava(messages: list[Mapping[str, Any]]) -> list[_Turn]:
     for message in messages:
         role, text = message.get("from"), message.get("value")
         if not isinstance(role, str) or not isinstance(text, str):
-            raise ValueError("each turn of `conversations` needs text in `from` and `value`.")
+            raise InputError("each turn of `conversations` needs text in `from` and `value`.")
         role = _LLAVA_ROLES.get(role, role)
         pieces = re.split(r"\n?(<image>)\n?", text) if role == "user" else [text]
         turns.append((role, [None if index % 2 else piece for index, piece in enumerate(pieces) if piece]))
@@ -88,7 +88,7 @@ def _read_trl(messages: list[Mapping[str, Any]], column_images: list[Any]) -> tu
     images, waiting = [], list(column_images)
     for message in messages:
         if message.get("tool_calls"):
-            raise ValueError("its chat has tool calls, which a record cannot hold.")
+            raise InputError("its chat has tool calls, which a record cannot hold.")
         content = message.get("content")
         pieces: list[str | None] = []
         for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
@@ -98,11 +98,11 @@ def _read_trl(messages: list[Mapping[str, Any]], column_images: list[Any]) -> tu
             elif kind == "image" and message.get("role") == "user":
                 embedded = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
                 if embedded is None and not waiting:
-                    raise ValueError("its chat has more image parts than the row has images.")
+                    raise InputError("its chat has more image parts than the row has images.")
                 images.append(waiting.pop(0) if embedded is None else embedded)
                 pieces.append(None)
             else:
-                raise ValueError(f"a part of its chat is neither text nor a user's image: {part!r:.60}.")
+                raise InputError(f"a part of its chat is neither text nor a user's image: {part!r:.60}.")
         turns.append((str(message.get("role")), pieces))
     return turns, images + waiting
 
@@ -111,7 +111,7 @@ def _join_pieces(turns: list[_Turn], num_images: int) -> tuple[list[str], list[s
     """Each turn's text and the marks in it that stand for the images. No marks if the images simply come first."""
     num_places = sum(pieces.count(None) for _, pieces in turns)
     if num_places not in (0, num_images):
-        raise ValueError(
+        raise InputError(
             f"its chat has places for {counted(num_places, 'image')}, but the row has {num_images}. "
             "Give one image for each place."
         )

@@ -10,11 +10,10 @@ import datasets
 from transformers import logging
 
 from .. import media
-from .garbage import without_full_collections
+from ..errors import FieldError
 from .loading import row_numbers
-from .messages import has_question, is_caption
-from .problems import FieldError, Problems
-from .record import Record
+from .problems import Problems
+from .record import Record, has_question, is_caption
 from .tables.arrow import ROWS_PER_CHUNK, iterate_rows
 
 # An image's content key, height and width. It holds no container, so the garbage collector soon stops visiting it.
@@ -26,7 +25,6 @@ _MOST_THREADS = 8
 _PIXELS_WORTH_A_THREAD = 256 * 256
 
 
-@without_full_collections()
 def check_examples(dataset: datasets.Dataset, *, needs_question: bool = True) -> None:
     """Raise a `ValueError` that names the rows with missing or broken media, or with nothing to ask."""
     problems = Problems(row_numbers(dataset))

@@ -10,9 +10,9 @@ from typing import Any
 
 from PIL import Image
 
+from ..errors import FieldError, InputError
 from .cells import ANSWER_AS_LETTER, ANSWER_AS_TEXT, FIRST_INDEXES, LETTERS
 from .chats import CHAT_COLUMNS
-from .problems import FieldError
 from .tables.table import plain_name
 
 ANSWER_FIELDS = ("answer", ANSWER_AS_TEXT, ANSWER_AS_LETTER, *FIRST_INDEXES)
@@ -42,13 +42,13 @@ Mapped = tuple[tuple[str, str], ...]
 def check_mapping(columns: ColumnMap | None) -> Mapped:
     """The user's `columns` in a form that can be hashed. An unknown field is an error."""
     if not isinstance(columns, Mapping | None):
-        raise ValueError('`columns` must map fields to your columns, as in {"question": "Frage"}.')
+        raise InputError('`columns` must map fields to your columns, as in {"question": "Frage"}.')
     pairs = []
     for name, given in (columns or {}).items():
         field = _ALIASES.get(plain_name(name), plain_name(name))
         if field not in FIELDS:
             [nearest] = difflib.get_close_matches(field, FIELDS, n=1, cutoff=0)
-            raise ValueError(
+            raise InputError(
                 f"`{name}` is not a field. Did you mean `{nearest}`? The field comes first, then its column."
             )
         pairs += [(plain_name(column), field) for column in (given if isinstance(given, list | tuple) else [given])]

@@ -15,9 +15,9 @@ from datasets.fingerprint import get_temporary_cache_files_directory
 from transformers import logging
 
 from .. import media
+from ..errors import FieldError, InputError
 from .columns import ColumnMap, Mapped, check_mapping
-from .garbage import without_full_collections
-from .problems import FieldError, Problems
+from .problems import Problems
 from .record import read_record
 from .tables import open_table
 from .tables.arrow import choose_split, iterate_rows
@@ -86,7 +86,7 @@ def load_examples(
     # To `datasets`, and so in TRL's recipes, a single table is the split "train".
     for option, is_given in (("config", config), ("split", split and split != "train")):
         if is_given and option not in table.parts:
-            raise ValueError(f"{name} is a single table, so it has no `{option}` to choose. Leave that out.")
+            raise InputError(f"{name} is a single table, so it has no `{option}` to choose. Leave that out.")
     if isinstance(source, datasets.Dataset) and source._fingerprint in _row_numbers and not mapped:
         return source
 
@@ -94,11 +94,11 @@ def load_examples(
     with logging.tqdm(table.rows, desc="Reading rows", unit=" rows", delay=5, leave=False) as numbered_rows:
         dataset = _to_dataset(reader.read(numbered_rows))
     if dataset is None:
-        raise ValueError(f"{name} has no rows.")
+        raise InputError(f"{name} has no rows.")
     if reader.unseen_columns:
-        raise ValueError(f"{name} has no column `{min(reader.unseen_columns)}`. It has: {reader.seen_columns()}.")
+        raise InputError(f"{name} has no column `{min(reader.unseen_columns)}`. It has: {reader.seen_columns()}.")
     if table.has_pictures and not reader.has_media:
-        raise ValueError(f"{name} has pasted pictures, which are not read. Put their files' names in a column `image`.")
+        raise InputError(f"{name} has pasted pictures, which are not read. Put their files' names in a column `image`.")
     reader.problems.raise_if_any("cannot be read", dataset)
     _row_numbers[dataset._fingerprint] = reader.problems.row_numbers
     return dataset
@@ -152,7 +152,7 @@ class _Reader:
         self.has_media = True
         if media.is_url(source):
             if self._fetch is None:
-                raise ValueError(f"{media.name_of(source)} is a URL. To download it, pass `allow_urls` (--allow-urls).")
+                raise InputError(f"{media.name_of(source)} is a URL. To download it, pass `allow_urls` (--allow-urls).")
             source = self._fetch(source)
         if isinstance(source, str):
             return {"bytes": None, "path": source}
@@ -161,7 +161,6 @@ class _Reader:
         return {"bytes": source if isinstance(source, bytes) else media.to_bytes(source), "path": None}
 
 
-@without_full_collections()
 def _to_dataset(rows: Iterator[dict[str, Any]]) -> datasets.Dataset | None:
     """In a mapped file, so that memory does not grow with the data. `datasets` removes it at exit."""
     path = Path(get_temporary_cache_files_directory(), f"records-{uuid.uuid4().hex}.arrow")

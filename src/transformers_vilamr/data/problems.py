@@ -4,25 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..errors import InputError, row_name
+
 _PROBLEMS_IN_A_MESSAGE = 10
-
-
-class FieldError(ValueError):
-    """A fault in one field of a row. Any other `ValueError` is about the whole row."""
-
-    def __init__(self, message: str, field: str | None = None) -> None:
-        super().__init__(message)
-        self.field = field
-
-
-def default_id(position: int) -> str:
-    return f"row-{position + 1}"
-
-
-def row_name(position: int, row_id: object = None, number: int | None = None) -> str:
-    """How an error names a row. `number` is the row's own in its file. Without one, people count from 1."""
-    name = f"Row {number or position + 1}"
-    return name if row_id in (None, default_id(position)) else f"{name} (id '{row_id!s:.100}')"
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -68,7 +52,7 @@ class Problems:
         raise error
 
 
-class DataError(ValueError):
+class DataError(InputError):
     """Its message names the first problems, and `problems` holds them all."""
 
     problems: Problems

@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
+from ..errors import FieldError, InputError, default_id, row_name
 from ..media import MediaSource
 from .cells import LETTERS, SCALARS, parse_typed, to_answer, to_exact_text, to_media, to_tags, to_text, to_texts
 from .chats import CHAT_COLUMNS, chat_to_fields, is_chat
 from .columns import ANSWER_FIELDS, Mapped, to_fields
 from .limits import MAX_CHARACTERS
-from .problems import FieldError, default_id, row_name
 from .tables.table import UnreadableRow
 
 UNDERSTANDING, REASONING = POOLS = ("understanding", "reasoning")
@@ -43,11 +43,25 @@ class Record(TypedDict):
     tags: dict[str, str]
 
 
+def has_media(record: Record) -> bool:
+    return bool(record["images"] or record["audios"])
+
+
+def has_question(record: Record) -> bool:
+    """A chat, whose instruction is empty and not None, may also ask by showing an image without a word."""
+    return bool(record["question"].strip()) or (has_media(record) and record["instruction"] is not None)
+
+
+def is_caption(record: Record) -> bool:
+    """Whether it has a description and no reply to a question."""
+    return bool(record["description"]) and record["answer"] is None and record["rationale"] is None
+
+
 def to_record(row: Any, position: int, root: str | os.PathLike[str] | None = None) -> Record:
     """Check a user's row and fill in what it leaves out. Relative paths start at `root`."""
     record, problems, _ = read_record(row, position, None if root is None else os.fspath(root))
     if problems:
-        raise ValueError(f"{row_name(position, record['id'])}: {problems[0]}")
+        raise InputError(f"{row_name(position, record['id'])}: {problems[0]}")
     return record
 
 
@@ -58,7 +72,7 @@ def read_record(
     record = _empty_record(default_id(position))
     if not isinstance(row, (dict, Mapping)):
         wrong_type = f"it is a {type(row).__name__}, but must be an object with named fields."
-        return record, [ValueError(row.reason if isinstance(row, UnreadableRow) else wrong_type)], False
+        return record, [InputError(row.reason if isinstance(row, UnreadableRow) else wrong_type)], False
     problems: list[ValueError] = []
     fields, others = to_fields(row, mapped, is_sheet, problems)
     if was_chat := is_chat(fields):
@@ -67,7 +81,7 @@ def read_record(
                 fields[name] = parse_typed(fields[name], name)
             fields = chat_to_fields(fields | {"images": to_media(fields.get("images", []), "images", None)})
         except ValueError as error:
-            problems.append(ValueError(str(error)))
+            problems.append(InputError(str(error)))
             fields = {name: value for name, value in fields.items() if name == "id"}
 
     for name, value in fields.items():
@@ -89,7 +103,7 @@ def read_record(
     if (length := _count_characters(record)) > MAX_CHARACTERS:
         longest = max(_READERS.keys() - {"pool"} | {"answer"}, key=lambda name: len(str(record[name])))  # type: ignore[literal-required]
         message = f"it has {length:,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten its `{longest}`."
-        return _empty_record(record["id"][:100]), [*problems, ValueError(message)], was_chat
+        return _empty_record(record["id"][:100]), [*problems, InputError(message)], was_chat
     return record, problems, was_chat
 
 
@@ -119,7 +133,7 @@ def _add_answer(record: Record, fields: dict[str, Any], is_sheet: bool, problems
     names = [name for name in ANSWER_FIELDS if name in fields]
     try:
         if len(names) > 1:
-            raise ValueError(f"it gives `answer` twice, the second time as `{names[1]}`. Keep one.")
+            raise InputError(f"it gives `answer` twice, the second time as `{names[1]}`. Keep one.")
         if names:
             # Against choices that could not be read, any answer would seem wrong.
             is_lost = any(getattr(problem, "field", None) == "choices" for problem in problems)
@@ -151,7 +165,7 @@ def _choices(values: Any, name: str) -> list[str]:
         values = [lettered.get(letter) for letter in LETTERS[: len(lettered)]]
     choices = to_texts(values, name)
     if len(choices) > len(LETTERS):
-        raise ValueError(f"it has {len(choices)} `choices`, but there are only {len(LETTERS)} letters.")
+        raise InputError(f"it has {len(choices)} `choices`, but there are only {len(LETTERS)} letters.")
     return choices
 
 
@@ -163,16 +177,16 @@ def _accepted(values: Any, name: str) -> list[str]:
 def _pool(value: Any, name: str) -> str | None:
     pool = to_text(value, name).strip().lower() or None
     if pool not in (None, *POOLS):
-        raise ValueError(f"its `pool` is '{pool:.60}', but must be '{UNDERSTANDING}' or '{REASONING}'.")
+        raise InputError(f"its `pool` is '{pool:.60}', but must be '{UNDERSTANDING}' or '{REASONING}'.")
     return pool
 
 
 def _history(turns: Any, name: str) -> list[Turn]:
     turns = parse_typed(turns, name)
     if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
-        raise ValueError("`history` must be a list of turns, each with a `role` and a `content`.")
+        raise InputError("`history` must be a list of turns, each with a `role` and a `content`.")
     if [turn.get("role") for turn in turns] != ["user", "assistant"] * (len(turns) // 2):
-        raise ValueError("its turns must alternate, starting with 'user' and ending with 'assistant'.")
+        raise InputError("its turns must alternate, starting with 'user' and ending with 'assistant'.")
     return [
         Turn(role=turn["role"], content=to_text(turn.get("content"), name), trained=turn.get("trained") is not False)
         for turn in turns

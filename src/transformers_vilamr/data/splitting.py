@@ -16,15 +16,14 @@ import soundfile
 from PIL import Image
 
 from .. import media
+from ..errors import FieldError, InputError, counted
+from ..runs.writing import replacing
 from .checking import checked_rows
-from .garbage import without_full_collections
 from .loading import load_examples, row_numbers
-from .plurals import counted
-from .problems import FieldError, Problems
+from .problems import Problems
 from .record import Record
 from .tables.arrow import iterate_rows
 from .tables.table import plain_name
-from .writing import replacing
 
 DEFAULT_SIZES = {"train": 0.9, "test": 0.1}
 BY_MEDIA = "image"
@@ -47,12 +46,12 @@ def split_examples(
     if len(sizes) < 2 or not all(
         re.fullmatch(r"\w+", name) and 0 < size < float("inf") for name, size in sizes.items()
     ):
-        raise ValueError(f"Give two or more splits, each with a plain name and a share above 0, not {dict(sizes)}.")
+        raise InputError(f"Give two or more splits, each with a plain name and a share above 0, not {dict(sizes)}.")
     dataset, by = load_examples(examples), [by] if isinstance(by, str) else list(by)
     by = [BY_MEDIA if plain_name(name) in _MEDIA_NAMES else name for name in by]
     groups = _linked_groups(_links(dataset, by))
     if len(groups) < len(sizes):
-        raise ValueError(
+        raise InputError(
             f"By {' and '.join(by)}, the rows form {counted(len(groups), 'group')}, too few for "
             f"{len(sizes)} splits. Split by something else."
         )
@@ -83,7 +82,6 @@ def _labels(record: Record) -> dict[str, str]:
     return {name: value for name, value in {"source": record["source"], **record["tags"]}.items() if value}
 
 
-@without_full_collections()
 def _linked_groups(links: Iterator[list[Hashable]]) -> list[list[int]]:
     """The rows that any chain of links joins, by union-find."""
     parents: list[int] = []

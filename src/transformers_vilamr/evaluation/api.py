@@ -1,29 +1,25 @@
 """`evaluate` and `score`."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from ..data.garbage import without_full_collections
-from ..data.plurals import counted
-from ..data.prompts import Prompts, Strategy
-from ..data.writing import lock
+lazy from transformers import PreTrainedModel, ProcessorMixin
+
+from ..chat.prompts import Prompts, Strategy
+from ..errors import InputError, counted
 from ..generation.endpoint import Endpoint
-from ..generation.fingerprints import digest
+from ..runs.fingerprints import digest
+from ..runs.writing import lock
 from .folder import RunFolder
-from .judge import Judge
-from .metrics import Metric
+from .judge.verdicts import Judge
 from .pairing import Predictions, pair_predictions
 from .results import Comparison, Prediction, ScoredRun
+from .scoring.metrics import Metric
 from .task import Data, Task, question_key
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, ProcessorMixin
 
 Folder = str | os.PathLike[str]
 
@@ -73,7 +69,7 @@ def evaluate(
 
     strategies = [strategy] if isinstance(strategy, str) else list(strategy or ())
     if output_dir is None and Processes().count > 1:
-        raise ValueError("Several processes need an `output_dir` that they all see.")
+        raise InputError("Several processes need an `output_dir` that they all see.")
     task = Task(data, metric, judge, limit, source=source, media_root=media_root)
     generate_options["batch_size"] = batch_size
     with contextlib.nullcontext(output_dir) if output_dir is not None else tempfile.TemporaryDirectory() as folder:
@@ -83,7 +79,6 @@ def evaluate(
         return evaluation.run(model, processor, prompts)
 
 
-@without_full_collections()
 def score(
     data: Data,
     predictions: Predictions,
@@ -111,22 +106,22 @@ def score(
         load_options: For reading `data`, such as `source`, a local copy of a benchmark.
     """
     if missing not in ("error", "wrong", "skip"):
-        raise ValueError(f"`missing` is '{missing}', but must be 'error', 'wrong' or 'skip'.")
+        raise InputError(f"`missing` is '{missing}', but must be 'error', 'wrong' or 'skip'.")
     if judge and output_dir is None:
-        raise ValueError("A judge needs an output folder, so that no verdict is paid for twice.")
+        raise InputError("A judge needs an output folder, so that no verdict is paid for twice.")
     task = Task(data, metric, judge, **load_options)
     paired = pair_predictions(task.questions, predictions, reply_column, ignore_extra)
     found = {prediction.id: prediction for prediction in paired if prediction}
     unanswered = [question for question in task.questions if question["id"] not in found]
     if unanswered and missing == "error":
-        raise ValueError(
+        raise InputError(
             f"The predictions leave out {len(unanswered):,} of {counted(len(paired), 'row')}, such as id "
             f"'{unanswered[0]['id']}'. Complete the file, or set --missing to wrong or skip."
         )
     if missing == "skip":  # The whole question goes: some of its rotations are easier than all.
         task.keep(set(map(question_key, task.questions)) - set(map(question_key, unanswered)))
     if not (found and task.questions):
-        raise ValueError("The predictions answer no whole question of the data. Check that the files belong together.")
+        raise InputError("The predictions answer no whole question of the data. Check that the files belong together.")
     replies = [
         found.get(question["id"]) or Prediction(id=question["id"], text="", error="There is no prediction.")
         for question in task.questions

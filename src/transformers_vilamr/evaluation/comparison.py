@@ -5,13 +5,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..data.plurals import counted
-from .figures import Unit, estimate_figures, unit_score
+from ..errors import InputError, counted
 from .folder import RunFolder, strategy_folders
-from .intervals import mean_difference
 from .report import write_report
 from .results import Comparison, Difference, ScoredRow, ScoredRun
-from .scoring import JUDGE
+from .scoring.figures import Unit, estimate_figures, unit_score
+from .scoring.intervals import mean_difference
+from .scoring.rows import JUDGE
 
 
 def compare(
@@ -35,7 +35,7 @@ def compare(
         else:
             loaded += [folder.load_results() for folder in strategy_folders(Path(run)) or [RunFolder(Path(run))]]
     if len(loaded) < 2:
-        raise ValueError("A comparison needs at least two runs.")
+        raise InputError("A comparison needs at least two runs.")
     baseline, *others = _with_unique_names(loaded)
     others = [_aligned(run, baseline) for run in others]
     comparison = Comparison(runs=[baseline, *others], differences=[_difference(run, baseline) for run in others])
@@ -62,15 +62,15 @@ def _aligned(run: ScoredRun, baseline: ScoredRun) -> ScoredRun:
     both = f"'{baseline.name}' and '{run.name}'"
     by_id, ids = {row.id: row for row in run.rows}, [row.id for row in baseline.rows]
     if unshared := sorted(by_id.keys() ^ set(ids)):
-        raise ValueError(
+        raise InputError(
             f"{both} do not have the same rows: they differ in {counted(len(unshared), 'id')}, such as "
             f"'{unshared[0]}'. Evaluate both on the same data."
         )
     for row in baseline.rows:
         if _question(by_id[row.id]) != _question(row):
-            raise ValueError(f"{both} differ in the question or answer of id '{row.id}'. Use the same data for both.")
+            raise InputError(f"{both} differ in the question or answer of id '{row.id}'. Use the same data for both.")
     if _rule(baseline) != _rule(run):
-        raise ValueError(f"{both} were scored by {_rule(baseline)} and by {_rule(run)}. Score both in the same way.")
+        raise InputError(f"{both} were scored by {_rule(baseline)} and by {_rule(run)}. Score both in the same way.")
     if list(by_id) == ids:
         return run
     return dataclasses.replace(run, rows=[by_id[row_id] for row_id in ids], examples=baseline.examples)

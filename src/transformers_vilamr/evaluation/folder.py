@@ -8,9 +8,10 @@ from typing import Any
 
 import pydantic
 
-from ..data.journal import Journal, read_journal
-from ..data.prompts import STRATEGIES
-from ..data.writing import replacing
+from ..chat.prompts import STRATEGIES
+from ..errors import InputError
+from ..runs.journal import Journal, read_journal
+from ..runs.writing import replacing
 from .results import Comparison, Prediction, ScoredRun
 
 FORMAT_VERSION = 1
@@ -40,7 +41,7 @@ class RunFolder:
                 difference = f"differs in its {name.removesuffix('_digest')}"
             else:
                 difference = f"has `{name}` {saved.get(name)!r:.100}, not {settings[name]!r:.100}"
-            raise ValueError(f"'{self.path}' holds a run that {difference}. {remedy}")
+            raise InputError(f"'{self.path}' holds a run that {difference}. {remedy}")
 
     def claim(self, settings: Mapping[str, Any], notes: Mapping[str, Any]) -> dict[str, Any]:
         """Record what is run, and return that. A later run must have the same `settings`; `notes` may change."""
@@ -60,7 +61,7 @@ class RunFolder:
             if earlier.error is not None:
                 found[prediction.id] = prediction
             elif prediction.error is None and prediction != earlier:
-                raise ValueError(f"'{self.path}' holds two replies for id '{prediction.id}'. Delete one of the lines.")
+                raise InputError(f"'{self.path}' holds two replies for id '{prediction.id}'. Delete one of the lines.")
         return found
 
     def merge(self, predictions: Iterable[Prediction]) -> None:
@@ -80,11 +81,11 @@ class RunFolder:
         if not self.is_started:
             raise FileNotFoundError(f"'{self.path}' is not the output folder of `vilamr eval` or `vilamr score`.")
         if not (self.path / _RESULTS).is_file():
-            raise ValueError(f"The run in '{self.path}' has not finished. Repeat its command to resume it.")
+            raise InputError(f"The run in '{self.path}' has not finished. Repeat its command to resume it.")
         try:
             return pydantic.TypeAdapter(ScoredRun).validate_python(self._read(_RESULTS) | {"name": str(self.path)})
         except pydantic.ValidationError:
-            raise ValueError(f"'{self.path / _RESULTS}' is damaged. Repeat the run's command to rewrite it.") from None
+            raise InputError(f"'{self.path / _RESULTS}' is damaged. Repeat the run's command to rewrite it.") from None
 
     def _parts(self) -> list[Path]:
         return sorted(path for path in self.path.glob("predictions.*.jsonl") if path.suffixes[0][1:].isdigit())
@@ -96,16 +97,16 @@ class RunFolder:
                 yield from map(adapter.validate_python, read_journal(path))
             except pydantic.ValidationError as error:
                 field = error.errors()[0]["loc"][0]
-                raise ValueError(f"A line of '{path}' has no valid `{field}`. Delete it to redo its row.") from None
+                raise InputError(f"A line of '{path}' has no valid `{field}`. Delete it to redo its row.") from None
 
     def _read(self, name: str) -> dict[str, Any]:
         try:
             content = json.loads((self.path / name).read_bytes())
             version = content["format_version"]
-        except (ValueError, KeyError, TypeError):
-            raise ValueError(f"'{self.path / name}' is damaged, or is not ours. Choose another folder.") from None
+        except ValueError, KeyError, TypeError:
+            raise InputError(f"'{self.path / name}' is damaged, or is not ours. Choose another folder.") from None
         if version != FORMAT_VERSION:
-            raise ValueError(
+            raise InputError(
                 f"'{self.path}' has format {version}, but this transformers-vilamr reads {FORMAT_VERSION}. Upgrade it."
             )
         return content

@@ -4,14 +4,12 @@ import datetime
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from accelerate import PartialState
 from torch import distributed
 
-from ..hardware import default_device
-
-T = TypeVar("T")
+from ..runtime.devices import default_device
 
 
 class Processes:
@@ -24,7 +22,7 @@ class Processes:
         self.rank = distributed.get_rank() if is_shared else 0
         self.count = distributed.get_world_size() if is_shared else 1
 
-    def on_main(self, job: Callable[[], T]) -> T:
+    def on_main[T](self, job: Callable[[], T]) -> T:
         """Once all are here, the first process runs `job`, and all get its result or its complaint."""
         if self.count == 1:
             return job()

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from ..generation.strategies import Reply
-from .judge_scores import Judgement
+from .judge.scores import Judgement
 
 ACCURACY = "accuracy"
 

@@ -13,18 +13,18 @@ from typing import Any
 
 from transformers import PreTrainedModel, ProcessorMixin, logging
 
+from ..chat.prompts import Prompts, Strategy
 from ..data.checking import check_examples
-from ..data.journal import Journal
 from ..data.loading import load_examples
-from ..data.plurals import counted
-from ..data.problems import row_name
-from ..data.prompts import Prompts, Strategy
 from ..data.tables.arrow import iterate_rows
-from ..data.writing import lock
+from ..errors import InputError, counted, row_name
 from ..generation.api import generate
 from ..generation.endpoint import Endpoint
-from ..generation.fingerprints import digest, model_settings
+from ..generation.identity import model_settings
 from ..generation.strategies import Reply, media_identity
+from ..runs.fingerprints import digest
+from ..runs.journal import Journal
+from ..runs.writing import lock
 from .comparison import compare
 from .folder import REPORT, RunFolder, check_is_empty, fields_of, strategy_folders, summary_of, write_json
 from .processes import Processes
@@ -61,9 +61,9 @@ class Evaluation:
     ) -> None:
         """No `strategies` means the model's own. `options` are the other arguments of `generate`."""
         if len(set(strategies)) < len(strategies):
-            raise ValueError("A strategy is named twice.")
+            raise InputError("A strategy is named twice.")
         if unrecordable := [name for name, value in options.items() if not isinstance(value, _PLAIN)]:
-            raise ValueError(f"`{unrecordable[0]}` is not a plain value, so a run cannot record it. Leave it out.")
+            raise InputError(f"`{unrecordable[0]}` is not a plain value, so a run cannot record it. Leave it out.")
         self.task, self.output_dir, self.without_media, self.batch_size = task, output_dir, without_media, batch_size
         self.keep_going = keep_going
         self.strategies = [Prompts(strategy=strategy).strategy for strategy in strategies]  # It checks the name.
@@ -200,7 +200,7 @@ class Evaluation:
             if isinstance(error, ValueError):  # From the checks, which come before any reply.
                 reason = f"Row id '{row_id}'{reason.removeprefix(row_name(index, row_id))}"
                 if not self.keep_going:
-                    raise ValueError(f"{reason} Or set --keep-going, to count such rows as wrong.") from None
+                    raise InputError(f"{reason} Or set --keep-going, to count such rows as wrong.") from None
             journal.append(fields_of(Prediction(id=row_id, text="", media_key=media_key, error=reason)))
 
         generate(model, processor, examples, on_reply=on_reply, on_error=on_error, **options)
@@ -208,13 +208,13 @@ class Evaluation:
     def _finish(self, strategy: Strategy, folder: RunFolder, settings: dict[str, Any]) -> ScoredRun:
         found, ids = folder.predictions(), [question["id"] for question in self.task.questions]
         if extra := sorted(row_id for row_id in found.keys() - set(ids) if found[row_id].error is None):
-            raise ValueError(f"'{folder.path}' has a reply for id '{extra[0]}', which the data lacks. Delete its line.")
+            raise InputError(f"'{folder.path}' has a reply for id '{extra[0]}', which the data lacks. Delete its line.")
         if lost := [row_id for row_id in ids if row_id not in found]:
             raise OSError(f"'{folder.path}' lacks {counted(len(lost), 'answered row')}. Every process must see it.")
         predictions = [found[row_id] for row_id in ids]
         folder.merge(predictions)
         if all(prediction.error for prediction in predictions):
-            raise ValueError(f"No row was answered. {predictions[0].error}")
+            raise InputError(f"No row was answered. {predictions[0].error}")
         name = f"{strategy} without media" if self.without_media else strategy
         return dataclasses.replace(self.task.score(name, predictions, settings, folder), examples=None)
 

@@ -5,7 +5,7 @@ import os
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import datasets
 
@@ -13,16 +13,17 @@ from .. import media
 from ..data.benchmarks import BENCHMARKS, Benchmark, load_questions
 from ..data.benchmarks.mmbench import write_submission
 from ..data.tables.arrow import iterate_rows
-from ..data.writing import replacing
+from ..errors import InputError
+from ..runs.writing import replacing
 from .folder import REPORT, RunFolder, write_json
-from .judge import Judge, check_judgeable, judge_replies
-from .judge_scores import Judgement
-from .metrics import Metric, load_metric
+from .judge.scores import Judgement
+from .judge.verdicts import Judge, check_judgeable, judge_replies
 from .report import write_report
 from .results import Prediction, ScoredRow, ScoredRun
-from .scoring import JUDGE, QUESTION_GROUP, score_answer, score_row, summarize
+from .scoring.metrics import Metric, load_metric
+from .scoring.rows import JUDGE, QUESTION_GROUP, score_answer, score_row, summarize
 
-Data: TypeAlias = str | os.PathLike[str] | datasets.Dataset | Iterable[Mapping[str, Any]]
+type Data = str | os.PathLike[str] | datasets.Dataset | Iterable[Mapping[str, Any]]
 
 _HIGHEST_MARK = 10
 
@@ -59,7 +60,7 @@ class Task:
         self.open_instruction = usual.pop() if open_instruction is None and len(usual) == 1 else open_instruction
         if limit is not None:
             if limit < 1:
-                raise ValueError("`limit` must be at least 1.")
+                raise InputError("`limit` must be at least 1.")
             # Not the first ones, since benchmarks are sorted by topic.
             keys = list(dict.fromkeys(map(question_key, self.questions)))
             self.keep(set(random.Random(0).sample(keys, min(limit, len(keys)))))
@@ -101,18 +102,18 @@ class Task:
         if metric is None:
             defaults = {benchmark.metric if benchmark else "exact" for benchmark in benchmarks}
             if len(defaults) > 1 and not self.judge:
-                raise ValueError("The data mixes benchmarks that have different metrics. Split it, or give `metric`.")
+                raise InputError("The data mixes benchmarks that have different metrics. Split it, or give `metric`.")
             metric = JUDGE if self.judge else next(iter(defaults), "exact")
         elif not open_rows:
-            raise ValueError("`metric` scores open questions, but every row has choices. Leave it out.")
+            raise InputError("`metric` scores open questions, but every row has choices. Leave it out.")
         if self.judge and metric != JUDGE:
-            raise ValueError("Give a `judge` or a `metric`, not both.")
+            raise InputError("Give a `judge` or a `metric`, not both.")
         self.metric_name = metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
         self._metric = None if metric == JUDGE else load_metric(metric)
 
         if self._metric is None:
             if len(open_rows) < len(self.questions):
-                raise ValueError("A judge marks open questions, but some rows have choices. Evaluate those apart.")
+                raise InputError("A judge marks open questions, but some rows have choices. Evaluate those apart.")
             check_judgeable(self.questions)
             return
         # Every reference must be a number for `numeric`. A user's function may be slow, and gets one trial.

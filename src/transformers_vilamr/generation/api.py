@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, ProcessorMixin, logging
 
-from ..data.messages import description_request
-from ..data.problems import row_name
-from ..data.prompts import Prompts, Strategy
+from ..chat.messages import description_request
+from ..chat.prompts import Prompts, Strategy
 from ..data.record import Record, to_record
+from ..errors import InputError, row_name
 from .backends import open_backend
 from .endpoint import Endpoint, EndpointError
+from .requests import Completion, Request, RequestQueue
 from .strategies import Planner, Reply, Stage, media_identity
-from .turns import Completion, Turn, TurnQueue
 
 Examples = Iterable[Mapping[str, Any]]
 
@@ -66,10 +66,10 @@ def generate(
     """
     records = _to_records(examples)
     if on_text and len(records) > 1:
-        raise ValueError("`on_text` streams one example, but there are several.")
+        raise InputError("`on_text` streams one example, but there are several.")
     _check_counts(max_new_tokens=max_new_tokens, max_description_tokens=max_description_tokens, batch_size=batch_size)
     if not 0 <= confidence_threshold <= 1:
-        raise ValueError(f"`confidence_threshold` is a probability, so it cannot be {confidence_threshold}.")
+        raise InputError(f"`confidence_threshold` is a probability, so it cannot be {confidence_threshold}.")
     prompts = prompts or Prompts.from_processor(processor)
     replies: dict[int, Reply] = {}
 
@@ -93,7 +93,7 @@ def generate(
             on_error=on_error,
         )
         try:
-            backend.run(TurnQueue(planner.turns(planner.check(backend))))
+            backend.run(RequestQueue(planner.turns(planner.check(backend))))
         except EndpointError as error:
             error.finished = dict(sorted(replies.items()))
             raise
@@ -129,10 +129,10 @@ def describe(
                     backend.check(description_request(record, prompts), 0)
                     groups.setdefault(identity, []).append(index)
             except ValueError as error:
-                raise ValueError(f"{row_name(index, record['id'])}: {error}") from None
+                raise InputError(f"{row_name(index, record['id'])}: {error}") from None
 
-        def turn_for(rows: list[int]) -> Turn:
-            def store(completion: Completion) -> list[Turn]:
+        def turn_for(rows: list[int]) -> Request:
+            def store(completion: Completion) -> list[Request]:
                 for index in rows:
                     records[index]["description"] = completion.text
                 bar.update()
@@ -140,11 +140,11 @@ def describe(
 
             record = records[rows[0]]
             messages, name = description_request(record, prompts), row_name(rows[0], record["id"])
-            return Turn(messages, max_description_tokens, store, name, seeds.getrandbits(32))
+            return Request(messages, max_description_tokens, store, name, seeds.getrandbits(32))
 
         with _progress(len(groups)) as bar:
             try:
-                backend.run(TurnQueue(map(turn_for, groups.values())))
+                backend.run(RequestQueue(map(turn_for, groups.values())))
             except EndpointError as error:
                 error.finished = {index: record for index, record in enumerate(records) if record["description"]}
                 raise
@@ -166,7 +166,7 @@ class _LazyRecords(Sequence[Record]):
 
 def _to_records(examples: Examples) -> Sequence[Record]:
     if isinstance(examples, Mapping | str):
-        raise ValueError("`examples` must be a list of records, or what `load_examples` returns.")
+        raise InputError("`examples` must be a list of records, or what `load_examples` returns.")
     if hasattr(examples, "features") and hasattr(examples, "__len__"):
         from ..data.loading import load_examples  # `datasets` is slow to import, but this caller has done so.
 
@@ -177,7 +177,7 @@ def _to_records(examples: Examples) -> Sequence[Record]:
 def _check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and count < 1:
-            raise ValueError(f"`{name}` must be at least 1.")
+            raise InputError(f"`{name}` must be at least 1.")
 
 
 def _seed_or_draw(seed: int | None, options: dict[str, Any]) -> int:

@@ -1,16 +1,13 @@
 """Choosing the back end for a model."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from transformers import PreTrainedModel, ProcessorMixin
 
 from .endpoint import Endpoint
-from .turns import Backend
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, ProcessorMixin
+from .requests import Backend
 
 
 def open_backend(
@@ -28,11 +25,11 @@ def open_backend(
 def _open_local_backend(
     model: PreTrainedModel, processor: ProcessorMixin | None, batch_size: int | None, options: dict[str, Any]
 ) -> Iterator[Backend]:
-    from . import sampling  # Nor does an endpoint pay for importing `torch`.
-    from .engine import Engine
+    from ..runtime.attention import can_run_unpadded
+    from .engine import sampling  # Nor does an endpoint pay for importing `torch`.
+    from .engine.scheduler import Engine
     from .local import LocalModel
     from .plain import PlainBackend
-    from .unpadded import can_run_unpadded
 
     local = LocalModel(model, processor, options)
     training_modules = [module for module in model.modules() if module.training]

@@ -7,10 +7,11 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedModel, ProcessorMixin
 
 from .. import media
-from ..data.media_inputs import MediaProcessor
-from ..data.messages import Message, media_parts
-from ..data.tokenization import ChatTokenizer
-from .turns import Completion
+from ..chat.encoder import ChatTokenizer
+from ..chat.media_inputs import MediaProcessor
+from ..chat.messages import Message, media_parts
+from ..errors import InputError
+from .requests import Completion
 
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p")
 
@@ -34,11 +35,11 @@ class LocalModel:
 
         self.config = copy.deepcopy(model.generation_config)
         if unknown := sorted(options.keys() - vars(GenerationConfig()).keys()):
-            raise ValueError(f"`{unknown[0]}` is an option neither of `generate` nor of `GenerationConfig`.")
+            raise InputError(f"`{unknown[0]}` is an option neither of `generate` nor of `GenerationConfig`.")
         if "max_length" in options:
-            raise ValueError("`max_length` would count the prompt too. Use `max_new_tokens`.")
+            raise InputError("`max_length` would count the prompt too. Use `max_new_tokens`.")
         if options.get("num_return_sequences", 1) != 1:
-            raise ValueError("`generate` gives one reply an example. Repeat the example to get more.")
+            raise InputError("`generate` gives one reply an example. Repeat the example to get more.")
         # Greedy unless asked, whatever the checkpoint suggests. A sampling option is such a request.
         wants_sampling = options.get("temperature") != 0 and any(options.get(name) for name in _SAMPLING_OPTIONS)
         settings = {"do_sample": wants_sampling, "max_length": None, **options}
@@ -57,7 +58,7 @@ class LocalModel:
         length += len(self.chat.tokenize(self.chat.render(messages, add_generation_prompt=True)))
         if self.context_length and length >= self.context_length:
             remedy = "Shorten it, or lower `max_description_tokens`" if reserved_tokens else "Shorten it"
-            raise ValueError(f"its prompt takes {length} tokens, but the model reads {self.context_length}. {remedy}.")
+            raise InputError(f"its prompt takes {length} tokens, but the model reads {self.context_length}. {remedy}.")
 
     def room_for_reply(self, prompt_length: int, max_new_tokens: int) -> int:
         if not self.context_length:

@@ -7,9 +7,9 @@ import dataclasses
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
-from ..data.messages import Message, media_parts
+from ..chat.messages import Message, media_parts
 from .local import LocalModel
-from .turns import Completion, Turn, TurnQueue
+from .requests import Completion, Request, RequestQueue
 
 _DEFAULT_BATCH_SIZE = 16
 
@@ -22,7 +22,7 @@ class PlainBackend:
     def check(self, messages: list[Message], reserved_tokens: int) -> None:
         self.local.check(messages, reserved_tokens)
 
-    def run(self, queue: TurnQueue) -> None:
+    def run(self, queue: RequestQueue) -> None:
         while batch := self._next_batch(queue):
             try:
                 completions = self._generate(batch)
@@ -37,8 +37,8 @@ class PlainBackend:
                     turn.on_text(completion.text)
                 queue.complete(turn, completion)
 
-    def _next_batch(self, queue: TurnQueue) -> list[Turn]:
-        batch: list[Turn] = []
+    def _next_batch(self, queue: RequestQueue) -> list[Request]:
+        batch: list[Request] = []
         while len(batch) < self.batch_size and (turn := queue.pop()):
             if turn.max_new_tokens == 0:
                 queue.complete(turn, self.local.completion([], None))
@@ -49,7 +49,7 @@ class PlainBackend:
                 batch.append(turn)
         return batch
 
-    def _generate(self, batch: list[Turn]) -> list[Completion]:
+    def _generate(self, batch: list[Request]) -> list[Completion]:
         local, model = self.local, self.local.model
         inputs = local.media.processor(
             **local.chat.for_processor(

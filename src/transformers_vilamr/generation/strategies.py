@@ -11,13 +11,13 @@ from typing import Literal
 import xxhash
 
 from .. import media
-from ..data.answers import read_answer
-from ..data.messages import Message, description_request, has_media, has_question, to_messages
-from ..data.problems import row_name
-from ..data.prompts import Prompts, Strategy
-from ..data.record import Record
+from ..chat.answers import read_answer
+from ..chat.messages import Message, description_request, to_messages
+from ..chat.prompts import Prompts, Strategy
+from ..data.record import Record, has_media, has_question
+from ..errors import InputError, row_name
 from .endpoint import EndpointRowError
-from .turns import Backend, Completion, FinishReason, Turn
+from .requests import Backend, Completion, FinishReason, Request
 
 Stage = Literal["description", "reply"]
 
@@ -85,30 +85,30 @@ class Planner:
             uses[record["id"]] += 1
             try:
                 if not has_question(record):
-                    raise ValueError("it has no `question`.")
+                    raise InputError("it has no `question`.")
                 description = (record["description"] or "") if self._describes and has_media(record) else None
                 messages = to_messages(record, self.prompts, reason=self._reasons, description=description)
                 backend.check(messages, self.max_description_tokens if description == "" else 0)
                 groups.setdefault(media_identity(record, self._describes) or index, []).append(index)
             except ValueError as error:
-                refusal = ValueError(f"{row_name(index, record['id'])}: {error}")
+                refusal = InputError(f"{row_name(index, record['id'])}: {error}")
                 if self.on_error is None:
                     raise refusal from None
                 self.on_error(index, refusal)
         return list(groups.values())
 
-    def turns(self, groups: list[list[int]]) -> Iterator[Turn]:
+    def turns(self, groups: list[list[int]]) -> Iterator[Request]:
         for rows in groups:
             if self.prompts.strategy == "auto":
                 yield from self._share_media(rows, self._try_directly)
             else:
                 yield from self._answer_all(rows, None)
 
-    def _answer_all(self, rows: list[int], context: object) -> Sequence[Turn]:
+    def _answer_all(self, rows: list[int], context: object) -> Sequence[Request]:
         record = self.records[rows[0]]
         if self._describes and has_media(record) and record["description"] is None:
 
-            def ask_questions(description: Completion) -> list[Turn]:
+            def ask_questions(description: Completion) -> list[Request]:
                 return [self._answer(index, description.context, description) for index in rows]
 
             messages, limit = description_request(record, self.prompts), self.max_description_tokens
@@ -116,8 +116,8 @@ class Planner:
         return self._share_media(rows, lambda rows, context: [self._answer(row, context) for row in rows], context)
 
     def _share_media(
-        self, rows: list[int], then: Callable[[list[int], object], Sequence[Turn]], context: object = None
-    ) -> Sequence[Turn]:
+        self, rows: list[int], then: Callable[[list[int], object], Sequence[Request]], context: object = None
+    ) -> Sequence[Request]:
         """Read what the rows' chats have in common once, ahead of their questions."""
         record, is_auto = self.records[rows[0]], self.prompts.strategy == "auto"
         if context is not None or not has_media(record) or (len(rows) == 1 and not is_auto):
@@ -126,16 +126,16 @@ class Planner:
         opening = to_messages(record, self.prompts, reason=False, description=description)
         return [self._turn(rows, "reply", opening, 0, lambda read: then(rows, read.context), keep_context=True)]
 
-    def _try_directly(self, rows: list[int], context: object) -> list[Turn]:
+    def _try_directly(self, rows: list[int], context: object) -> list[Request]:
         """The unsure rows wait for the others, so that one description serves them all."""
         pending, unsure = set(rows), list[int]()
 
-        def settle(index: int) -> Sequence[Turn]:
+        def settle(index: int) -> Sequence[Request]:
             pending.remove(index)
             return self._answer_all(sorted(unsure), context) if unsure and not pending else []
 
-        def turn_for(index: int) -> Turn:
-            def judge(completion: Completion) -> Sequence[Turn]:
+        def turn_for(index: int) -> Request:
+            def judge(completion: Completion) -> Sequence[Request]:
                 reply = self._reply(index, completion, described=False, reasoned=False)
                 confidence = _answer_probability(completion, reply)
                 if confidence >= self.confidence_threshold:
@@ -147,7 +147,7 @@ class Planner:
                     unsure.append(index)
                 return settle(index)
 
-            def give_up(error: EndpointRowError) -> Sequence[Turn]:
+            def give_up(error: EndpointRowError) -> Sequence[Request]:
                 self._give_up([index], error)
                 return settle(index)
 
@@ -157,12 +157,12 @@ class Planner:
 
         return [turn_for(index) for index in rows]
 
-    def _answer(self, index: int, context: object, generated: Completion | None = None) -> Turn:
+    def _answer(self, index: int, context: object, generated: Completion | None = None) -> Request:
         record = self.records[index]
         described = self._describes and has_media(record)
         description = (generated.text if generated else record["description"]) if described else None
 
-        def deliver(completion: Completion) -> list[Turn]:
+        def deliver(completion: Completion) -> list[Request]:
             reply = dataclasses.replace(
                 self._reply(index, completion, described, self._reasons), description=description
             )
@@ -187,13 +187,13 @@ class Planner:
         stage: Stage,
         messages: list[Message],
         max_new_tokens: int,
-        then: Callable[[Completion], Sequence[Turn]],
+        then: Callable[[Completion], Sequence[Request]],
         context: object = None,
         keep_context: bool = False,
-    ) -> Turn:
+    ) -> Request:
         """The turn that `rows` wait for. The first of them names it."""
         record_id, on_text = self.records[rows[0]]["id"], self.on_text
-        return Turn(
+        return Request(
             messages=messages,
             max_new_tokens=max_new_tokens,
             then=then,
@@ -206,7 +206,7 @@ class Planner:
             on_error=functools.partial(self._give_up, rows) if self.on_error else None,
         )
 
-    def _give_up(self, rows: list[int], error: EndpointRowError) -> Sequence[Turn]:
+    def _give_up(self, rows: list[int], error: EndpointRowError) -> Sequence[Request]:
         for index in rows:
             self._first_tries.pop(index, None)
             if self.on_error:

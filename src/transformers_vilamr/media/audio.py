@@ -9,7 +9,8 @@ import soundfile
 import soxr
 from PIL import Image
 
-from .files import MediaSource, name_of, open_file
+from ..errors import InputError
+from ..model.media_files import MediaSource, name_of, open_file
 
 MAX_AUDIO_SECONDS = 2 * 3600
 # Past 48 kHz stereo the limit on length shrinks in proportion, so that it bounds the memory too.
@@ -36,9 +37,9 @@ def read_audio(source: MediaSource) -> tuple[np.ndarray, int]:
             samples, sampling_rate = sound.read(sound.frames, dtype="float32"), sound.samplerate
         samples = samples if samples.ndim == 1 else samples.mean(axis=1)
     if not samples.size:
-        raise ValueError(f"{name_of(source)} holds no sound.")
+        raise InputError(f"{name_of(source)} holds no sound.")
     if not np.isfinite(samples).all():
-        raise ValueError(f"{name_of(source)} holds audio samples that are not numbers.")
+        raise InputError(f"{name_of(source)} holds audio samples that are not numbers.")
     return samples, sampling_rate
 
 
@@ -48,28 +49,28 @@ def open_sound(source: MediaSource) -> Iterator[soundfile.SoundFile]:
     not_audio = f"{name_of(source)} cannot be read as audio, such as WAV, FLAC, MP3 or Ogg"
     with open_file(source) as file:
         if file.read(2) == _UTF_16_MARK:
-            raise ValueError(f"{not_audio}.")
+            raise InputError(f"{not_audio}.")
         file.seek(0)
         try:
             with soundfile.SoundFile(file) as sound:
                 if sound.format not in _FORMATS:
-                    raise ValueError(f"{not_audio}.")
+                    raise InputError(f"{not_audio}.")
                 yield sound
         except soundfile.LibsndfileError as error:
-            raise ValueError(f"{not_audio}: {error.error_string}") from error
+            raise InputError(f"{not_audio}: {error.error_string}") from error
         except TypeError as error:  # For a file named *.raw, soundfile asks for the rate.
-            raise ValueError(f"{not_audio}.") from error
+            raise InputError(f"{not_audio}.") from error
 
 
 def _from_array(source: Any) -> tuple[np.ndarray, int]:
     sampling_rate = source.get("sampling_rate") if isinstance(source, dict) else None
     if not isinstance(sampling_rate, int | float | np.integer) or not 1 <= sampling_rate < 2**31:
-        raise ValueError('Decoded audio needs its rate: give {"array": samples, "sampling_rate": rate}.')
+        raise InputError('Decoded audio needs its rate: give {"array": samples, "sampling_rate": rate}.')
     samples = np.asarray(source["array"])
     if samples.dtype in (np.int16, np.int32):  # As `scipy.io.wavfile` reads them.
         samples = samples / np.float32(-np.iinfo(samples.dtype).min)
     if samples.dtype.kind != "f" or samples.ndim not in (1, 2):
-        raise ValueError("Decoded audio must be one or more channels of floats, or of 16- or 32-bit integers.")
+        raise InputError("Decoded audio must be one or more channels of floats, or of 16- or 32-bit integers.")
     _check_length(source, max(samples.shape), float(sampling_rate))
     # Libraries disagree on whether channels come first, but there are always fewer channels than samples.
     if samples.ndim == 2 and samples.size:
@@ -80,4 +81,4 @@ def _from_array(source: Any) -> tuple[np.ndarray, int]:
 def _check_length(source: MediaSource, samples: int, samples_per_second: float) -> None:
     limit = MAX_AUDIO_SECONDS * min(1, _USUAL_SAMPLES_PER_SECOND / samples_per_second)
     if samples > limit * samples_per_second:
-        raise ValueError(f"{name_of(source)} is over the limit of {limit / 60:.0f} minutes of audio. Split it.")
+        raise InputError(f"{name_of(source)} is over the limit of {limit / 60:.0f} minutes of audio. Split it.")

@@ -10,9 +10,9 @@ import soundfile
 import xxhash
 from PIL import Image
 
+from ..model.image_decoding import check_image, load_image, read_checked
+from ..model.media_files import MediaSource, open_file
 from .audio import open_sound, read_audio
-from .files import MediaSource, open_file
-from .images import check_image, load_image, read_checked
 
 
 def media_kind(source: MediaSource) -> Literal["image", "audio"]:

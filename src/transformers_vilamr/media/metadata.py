@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from .files import MediaSource
-from .images import END_OF_JPEG, open_image, orientation_of, png_may_be_rotated
+from ..model.image_decoding import END_OF_JPEG, open_image, orientation_of, png_may_be_rotated
+from ..model.media_files import MediaSource
 
 _SCAN_START = b"\xff\xda"
 _METADATA_OR_END = re.compile(rb"\xff[\xe0-\xef\xfe\xd9]")

@@ -1,5 +1,6 @@
-"""The model, its processor and their place in the Auto classes. Importing any part registers the Auto classes."""
+"""
+The model and its processor.
 
-from .registration import register
-
-register()
+These files stand alone, so that Transformers can copy them into a checkpoint as remote code. Its loader follows only
+`from .sibling import name`, and the copies must run on Python 3.14.
+"""

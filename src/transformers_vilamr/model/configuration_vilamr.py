@@ -7,6 +7,7 @@ from huggingface_hub.dataclasses import strict
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
+from .errors import InputError
 from .remote_code import MODEL_AUTO_MAP, InstalledCodeMixin, write_auto_module
 
 
@@ -108,14 +109,14 @@ class ViLaMRConfig(InstalledCodeMixin, PreTrainedConfig):
         self.auto_map = dict(MODEL_AUTO_MAP)
 
         if self.spatial_merge_size < 1 or self.grid_size % self.spatial_merge_size:
-            raise ValueError(
+            raise InputError(
                 f"`spatial_merge_size={self.spatial_merge_size}` does not divide the ViT's grid of {self.grid_size} "
                 "cells a side. Change it, or `image_size`."
             )
         if self.num_prefix_tokens < 0:
-            raise ValueError(f"`num_prefix_tokens` cannot be negative, but is {self.num_prefix_tokens}.")
+            raise InputError(f"`num_prefix_tokens` cannot be negative, but is {self.num_prefix_tokens}.")
         if not 1 <= self.conv_num_stages <= 4:
-            raise ValueError(f"A ConvNeXt has 4 stages, so `conv_num_stages` cannot be {self.conv_num_stages}.")
+            raise InputError(f"A ConvNeXt has 4 stages, so `conv_num_stages` cannot be {self.conv_num_stages}.")
 
     @property
     def grid_size(self) -> int:

@@ -13,10 +13,13 @@ from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD, PILImageResampling, SizeDict
 from transformers.processing_utils import ImagesKwargs, Unpack
 
-from .. import media
-from ..constants import MAX_TILES
+from .errors import InputError
+from .image_decoding import load_image
+from .media_files import fetch, is_url
 from .remote_code import IMAGE_PROCESSOR_AUTO_MAP, InstalledCodeMixin, write_auto_module
 
+# SmolVLM has position tokens for a grid of 6 by 6.
+MAX_TILES = 36
 # Squaring a thin image takes memory in the square of its length, so longer ones are shrunk first.
 _LONGEST_SQUARED_EDGE = 8192
 _BASE64_IMAGE = re.compile(r"(data:image/[^,]+,)?[A-Za-z0-9+/\s]{40,}=*\s*")
@@ -59,19 +62,19 @@ class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
         super().__init__(**kwargs)
         self.auto_map = dict(IMAGE_PROCESSOR_AUTO_MAP)
         if self.fit not in ("pad", "crop", "stretch"):
-            raise ValueError(f"`fit` must be 'pad', 'crop' or 'stretch', but is {self.fit!r}.")
+            raise InputError(f"`fit` must be 'pad', 'crop' or 'stretch', but is {self.fit!r}.")
         _check_max_tiles(self.max_tiles)
 
     def fetch_images(self, images: Any) -> Any:
         """Take what Transformers' image processors take, but decode it so that transparency and 16 bits survive."""
         if isinstance(images, list | tuple):
             return [self.fetch_images(image) for image in images]
-        if media.is_url(images):
-            images = media.fetch(images)
+        if is_url(images):
+            images = fetch(images)
         elif isinstance(images, str) and _BASE64_IMAGE.fullmatch(images) and not os.path.isfile(images):  # noqa: PTH113
             images = base64.b64decode(images.rpartition(",")[2])
         if isinstance(images, str | os.PathLike | bytes | dict | Image.Image):
-            return media.load_image(images)
+            return load_image(images)
         return super().fetch_images(images)
 
     def get_tile_grid(self, height: int, width: int, max_tiles: int | None = None) -> tuple[int, int]:
@@ -146,7 +149,7 @@ class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
 
 def _check_max_tiles(max_tiles: int) -> None:
     if max_tiles not in range(1, MAX_TILES + 1):
-        raise ValueError(f"`max_tiles` must be between 1 and {MAX_TILES}, but is {max_tiles}.")
+        raise InputError(f"`max_tiles` must be between 1 and {MAX_TILES}, but is {max_tiles}.")
 
 
 def _scale_longest_edge(height: int, width: int, edge: int) -> tuple[int, int]:

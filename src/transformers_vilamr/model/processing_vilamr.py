@@ -6,6 +6,7 @@ from typing import Any
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.processing_utils import MultiModalData
 
+from .errors import InputError
 from .image_processing_vilamr import ViLaMRImageProcessor
 from .remote_code import PROCESSOR_AUTO_MAP, InstalledCodeMixin, write_auto_module
 
@@ -37,7 +38,7 @@ class ViLaMRProcessor(InstalledCodeMixin, ProcessorMixin):
         **kwargs: Any,
     ) -> None:
         if image_token not in tokenizer.get_added_vocab():
-            raise ValueError(f"The tokenizer lacks the image token '{image_token}'. Add it as a special token.")
+            raise InputError(f"The tokenizer lacks the image token '{image_token}'. Add it as a special token.")
         self.image_seq_length = image_seq_length
         self.image_token = image_token
         self.image_token_id = tokenizer.convert_tokens_to_ids(image_token)
@@ -62,7 +63,7 @@ class ViLaMRProcessor(InstalledCodeMixin, ProcessorMixin):
             # Equal totals are not enough: one row would get another's image.
             placeholders, given = [sample.count(self.image_token) for sample in text], [len(row) for row in images]
             if len(given) == len(placeholders) and placeholders != given:
-                raise ValueError(f"The prompts have {placeholders} {self.image_token} tokens, but {given} images.")
+                raise InputError(f"The prompts have {placeholders} {self.image_token} tokens, but {given} images.")
 
     def replace_image_token(self, image_inputs: dict[str, Any], image_idx: int, **kwargs: Any) -> str:
         rows, columns = map(int, image_inputs["tile_grids"][image_idx])

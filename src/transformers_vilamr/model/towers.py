@@ -7,6 +7,7 @@ from transformers import AutoModel, PreTrainedModel
 from transformers import initialization as init
 
 from .configuration_vilamr import ViLaMRConfig
+from .errors import InputError
 
 
 def build_vision_tower(config: ViLaMRConfig) -> PreTrainedModel:
@@ -39,7 +40,7 @@ class ViLaMRConvTower(nn.Module):
         super().__init__()
         convnext = timm.create_model(config.conv_architecture, num_classes=0, **(config.conv_model_args or {}))
         if not isinstance(convnext, timm.models.ConvNeXt):
-            raise ValueError(f"The conv tower must be a timm ConvNeXt, and '{config.conv_architecture}' is not one.")
+            raise InputError(f"The conv tower must be a timm ConvNeXt, and '{config.conv_architecture}' is not one.")
         self.stem = convnext.stem
         self.stages = convnext.stages[: config.conv_num_stages]
 

@@ -9,10 +9,10 @@ from accelerate.utils import gather_object
 from transformers import PreTrainedModel, ProcessorMixin
 
 from ..data.tables.arrow import iterate_rows
-from ..evaluation.classes import summarize_classes
-from ..evaluation.metrics import load_metric
 from ..evaluation.results import Prediction
-from ..evaluation.scoring import score_row
+from ..evaluation.scoring.classes import summarize_classes
+from ..evaluation.scoring.metrics import load_metric
+from ..evaluation.scoring.rows import score_row
 from ..generation.api import generate
 from .preflight import taught_strategy
 

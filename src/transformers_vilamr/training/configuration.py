@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from trl import SFTConfig
 
-from ..evaluation.metrics import load_metric
-from ..hardware import default_device, has_fast_bfloat16
-from .curriculum import check_ratios
+from ..errors import InputError
+from ..evaluation.scoring.metrics import load_metric
+from ..runtime.devices import default_device, has_fast_bfloat16
+from .order.curriculum import check_ratios
 
 logger = logging.getLogger(__name__)
 
@@ -86,15 +87,15 @@ class ViLaMRTrainingConfig(SFTConfig):
         if self.reasoning_ratios is not None:
             check_ratios(self.reasoning_ratios)
         if not self.curriculum and (self.reasoning_ratios or self.round_size):
-            raise ValueError("With `curriculum=False` there are no rounds. Remove `reasoning_ratios` and `round_size`.")
+            raise InputError("With `curriculum=False` there are no rounds. Remove `reasoning_ratios` and `round_size`.")
         if self.max_rows_per_image < 1:
-            raise ValueError(f"`max_rows_per_image` must be at least 1, but is {self.max_rows_per_image}.")
+            raise InputError(f"`max_rows_per_image` must be at least 1, but is {self.max_rows_per_image}.")
         load_metric(self.eval_metric)  # A wrong name fails now, not at the first evaluation.
         for name, remedy in _REPLACED.items():
             if getattr(self, name):
-                raise ValueError(f"`ViLaMRTrainer` does not take `{name}`. {remedy}")
+                raise InputError(f"`ViLaMRTrainer` does not take `{name}`. {remedy}")
         if self.train_sampling_strategy != "random":
-            raise ValueError("`ViLaMRTrainer` orders the rows itself. Remove `train_sampling_strategy`.")
+            raise InputError("`ViLaMRTrainer` orders the rows itself. Remove `train_sampling_strategy`.")
 
         self.use_cpu: bool = self.use_cpu or default_device().type == "cpu"
         self.dataloader_pin_memory: bool = self.dataloader_pin_memory and not self.use_cpu

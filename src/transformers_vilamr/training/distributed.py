@@ -13,6 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, StateDictType
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from transformers import PreTrainedModel
 
+from ..errors import InputError
 from .configuration import ViLaMRTrainingConfig
 from .preflight import DataSummary
 from .trainable import find_towers
@@ -20,7 +21,7 @@ from .trainable import find_towers
 
 def check_not_sharded(model: nn.Module) -> None:
     if model_has_dtensor(model):
-        raise ValueError(
+        raise InputError(
             "This model is sharded already, by `distributed_config` or by an earlier trainer, but `ViLaMRTrainer` must "
             "choose what to shard. Load it with a plain `from_pretrained`, and launch with an FSDP2 config."
         )
@@ -32,19 +33,19 @@ def check_launch(accelerator: Accelerator, args: ViLaMRTrainingConfig, data: Dat
     if accelerator.distributed_type in (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM) or (
         parallelism and parallelism.non_data_parallel_size > 1
     ):
-        raise ValueError(
+        raise InputError(
             "`ViLaMRTrainer` does not run under DeepSpeed, Megatron-LM, or tensor, context or sequence parallelism. "
             "Launch it with DDP or FSDP2."
         )
     if accelerator.split_batches or accelerator.dispatch_batches:
-        raise ValueError("Each rank makes its own batches. Remove `split_batches` and `dispatch_batches`.")
+        raise InputError("Each rank makes its own batches. Remove `split_batches` and `dispatch_batches`.")
 
     if accelerator.distributed_type == DistributedType.FSDP:
         _check_fsdp(accelerator.state.fsdp_plugin)
     elif args.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP"):
-        raise ValueError("FSDP needs GPUs and `accelerate launch`. Here it would shard nothing, so launch with DDP.")
+        raise InputError("FSDP needs GPUs and `accelerate launch`. Here it would shard nothing, so launch with DDP.")
     elif args.world_size > 1 and not (args.freeze_towers or args.ddp_find_unused_parameters or all(data.image_keys)):
-        raise ValueError(
+        raise InputError(
             "The towers train and some rows have no image, so a rank with only text would leave the others waiting. "
             "Set `ddp_find_unused_parameters=True`."
         )
@@ -52,13 +53,13 @@ def check_launch(accelerator: Accelerator, args: ViLaMRTrainingConfig, data: Dat
 
 def _check_fsdp(plugin: Any) -> None:
     if plugin.fsdp_version != 2:
-        raise ValueError("`ViLaMRTrainer` needs FSDP2. Set `fsdp_version: 2`.")
+        raise InputError("`ViLaMRTrainer` needs FSDP2. Set `fsdp_version: 2`.")
     if plugin.state_dict_type != StateDictType.FULL_STATE_DICT:
-        raise ValueError(
+        raise InputError(
             "With a sharded state dict, `save_model` would write nothing. Set `fsdp_state_dict_type: FULL_STATE_DICT`."
         )
     if isinstance(plugin.cpu_offload, CPUOffloadPolicy):
-        raise ValueError(
+        raise InputError(
             "A run whose parameters are offloaded beside towers on the GPU could not be resumed. "
             "Set `fsdp_offload_params: false`."
         )

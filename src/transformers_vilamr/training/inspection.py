@@ -9,17 +9,16 @@ from typing import Any
 import datasets
 from transformers import AutoConfig
 
-from ..building.loading import find_base, is_adapter, load_processor
+from ..chat.media_inputs import MediaProcessor, PreparedMedium
+from ..chat.prompts import Prompts
+from ..checkpoints.loading import find_base, is_adapter, load_processor
 from ..constants import DEFAULT_DONOR
 from ..data.benchmarks import load_questions
 from ..data.checking import checked_rows
-from ..data.garbage import without_full_collections
 from ..data.loading import row_numbers
-from ..data.media_inputs import MediaProcessor, PreparedMedium
-from ..data.plurals import counted
 from ..data.problems import DataError, Problem, Problems
-from ..data.prompts import Prompts
-from .labels import Labeller
+from ..errors import counted
+from .batches.labels import Labeller
 from .preflight import DataSummary, RowMeasurer, summarize_rows
 
 # Tokenising takes far longer than any check, so a large data set is measured on a sample and on its longest rows.
@@ -34,7 +33,6 @@ class Inspection:
     plan_problem: str | None = None  # Why no rounds can be laid out.
 
 
-@without_full_collections()
 def inspect_data(
     data: Any, data_options: dict[str, Any], model: str | None = None, training: dict[str, Any] | None = None
 ) -> Inspection:
@@ -123,7 +121,7 @@ def _describe_lengths(dataset: datasets.Dataset, summary: DataSummary, measurer:
 
 def _describe_rounds(summary: DataSummary, training: dict[str, Any]) -> str:
     from .configuration import ViLaMRTrainingConfig  # They import trl, which the other checks need not wait for.
-    from .schedule import Schedule
+    from .order.schedule import Schedule
 
     schedule = Schedule(summary, ViLaMRTrainingConfig(**training))
     return (

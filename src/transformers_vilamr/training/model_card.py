@@ -5,11 +5,11 @@ from pathlib import Path
 from huggingface_hub import ModelCard, ModelCardData
 from transformers import PreTrainedConfig
 
-from ..data.plurals import counted
+from ..errors import counted
 from ..model.configuration_vilamr import ViLaMRConfig
 from ..model.model_card import describe_parts, usage_snippet
 from .configuration import ViLaMRTrainingConfig
-from .schedule import Schedule
+from .order.schedule import Schedule
 
 
 def build_model_card(

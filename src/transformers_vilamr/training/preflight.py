@@ -11,15 +11,15 @@ from collections.abc import Hashable, MutableSequence, Sequence
 import datasets
 import xxhash
 
+from ..chat.media_inputs import MediaProcessor
+from ..chat.messages import Message, media_parts
+from ..chat.prompts import Strategy
 from ..data.checking import ImageFacts, checked_rows
-from ..data.garbage import without_full_collections
 from ..data.loading import row_numbers
-from ..data.media_inputs import MediaProcessor
-from ..data.messages import Message, media_parts
-from ..data.problems import FieldError, Problems
-from ..data.prompts import Strategy
+from ..data.problems import Problems
 from ..data.record import REASONING, UNDERSTANDING, Record
-from .labels import Labeller
+from ..errors import FieldError, InputError
+from .batches.labels import Labeller
 
 _BYTES_PER_TOKEN = 4
 # For pieces that a tokenizer adds at the edges of a text, and for a closing stop token.
@@ -61,8 +61,7 @@ def check_rows(
     return summary
 
 
-@without_full_collections()
-def summarize_rows(dataset: datasets.Dataset, measurer: "RowMeasurer", problems: Problems) -> DataSummary:
+def summarize_rows(dataset: datasets.Dataset, measurer: RowMeasurer, problems: Problems) -> DataSummary:
     """It has an entry for every row, also for those that it adds to `problems`."""
     summary = DataSummary([], [], array.array("q"), "cod", collections.Counter(), "", problems.row_numbers)
     in_understanding: collections.Counter[Strategy] = collections.Counter()
@@ -110,7 +109,7 @@ class RowMeasurer:
         most = fixed_length + len(text) + max(map(len, map(str.encode, record["choices"])), default=0)
         limit = self.max_length or math.inf
         if most + _SLACK_TOKENS > limit and (length := self.count_tokens(record, images)) > limit:
-            raise ValueError(
+            raise InputError(
                 f"it takes {length:,} tokens, but `max_length` is {self.max_length:,}. Shorten or remove it."
             )
         return tuple([key for key, _, _ in placed]), fixed_length + len(text) // _BYTES_PER_TOKEN, text

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments, set_seed
 
-from ..building.loading import load_model, load_processor
+from ..chat.media_inputs import MediaProcessor
+from ..chat.prompts import Prompts
+from ..checkpoints.loading import load_model, load_processor
 from ..data.loading import load_examples
-from ..data.media_inputs import MediaProcessor
-from ..data.prompts import Prompts
-from ..generation.positions import position_function
-from ..generation.unpadded import can_run_unpadded, is_known_family, without_adapters
-from .collator import RecordCollator
+from ..runtime.attention import can_run_unpadded, is_known_family, without_adapters
+from ..runtime.positions import position_function
+from .batches.collator import RecordCollator
+from .batches.feature_cache import FeatureCache, default_directory
+from .batches.frozen_towers import FrozenTowers, features_fingerprint
+from .batches.labels import Labeller
 from .configuration import ViLaMRTrainingConfig
-from .feature_cache import FeatureCache, default_directory
-from .frozen_towers import FrozenTowers, features_fingerprint
-from .labels import Labeller
 
 
 class _UnsavedToken(str):

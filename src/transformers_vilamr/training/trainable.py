@@ -10,9 +10,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..generation.unpadded import without_adapters
-from ..hardware import free_memory
+from ..errors import InputError
 from ..model.modeling_vilamr import ViLaMRPreTrainedModel
+from ..runtime.attention import without_adapters
+from ..runtime.devices import free_memory
 from .configuration import ViLaMRTrainingConfig
 
 
@@ -40,7 +41,7 @@ def connector_parameters(model: nn.Module) -> list[nn.Parameter]:
 
 def check_has_no_loose_adapter(model: nn.Module) -> None:
     if not isinstance(model, PeftModel) and any(isinstance(module, BaseTunerLayer) for module in model.modules()):
-        raise ValueError(
+        raise InputError(
             "This model has an adapter inside it, which would not train. Pass the adapter's folder as `model` to go on "
             "with it, or start from a fresh or a merged model."
         )
@@ -76,7 +77,7 @@ def confine_adapter(config: PeftConfig, model: PreTrainedModel, args: ViLaMRTrai
 def freeze_and_upcast(model: nn.Module, args: ViLaMRTrainingConfig, has_adapter: bool) -> None:
     if args.freeze_language_model:
         if has_adapter or not has_connector(model):
-            raise ValueError("`freeze_language_model` trains a ViLaMR's connector alone. It takes no adapter.")
+            raise InputError("`freeze_language_model` trains a ViLaMR's connector alone. It takes no adapter.")
         for module in (model.get_decoder(), model.get_output_embeddings()):  # type: ignore[operator]
             module.requires_grad_(False)
     if not has_adapter:

@@ -17,22 +17,24 @@ from torch.utils.data import DataLoader, Sampler
 from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 from trl import SFTTrainer
 
-from ..building.loading import load_processor
+from ..chat.media_inputs import concatenate
+from ..chat.prompts import Prompts
+from ..checkpoints import resuming
+from ..checkpoints.adapters import AdapterSaver, save_final
+from ..checkpoints.loading import load_processor
 from ..data.loading import load_examples
-from ..data.media_inputs import concatenate
-from ..data.prompts import Prompts
+from ..errors import InputError
 from ..generation.local import context_length, stop_token_ids
-from ..generation.unpadded import delegated_attention, without_adapters
-from . import distributed, preparation, resuming, trainable
+from ..runtime.attention import delegated_attention, without_adapters
+from . import distributed, preparation, trainable
 from .accuracy import generated_accuracy
+from .batches.frozen_towers import BatchImage
 from .configuration import LEARNING_RATES
-from .frozen_towers import BatchImage
 from .learning_rates import fill_in_learning_rates, split_off_connector
 from .loss import PoolLosses, score_with_own_head, scoring_only
 from .model_card import build_model_card
+from .order.schedule import Schedule
 from .preflight import check_rows
-from .saving import AdapterSaver, save_final
-from .schedule import Schedule
 
 
 class ViLaMRTrainer(SFTTrainer):
@@ -65,7 +67,7 @@ class ViLaMRTrainer(SFTTrainer):
         **kwargs: Any,
     ) -> None:
         if kwargs.get("data_collator") or kwargs.get("formatting_func"):
-            raise ValueError("`ViLaMRTrainer` makes its own batches. To make yours, use `trl.SFTTrainer`.")
+            raise InputError("`ViLaMRTrainer` makes its own batches. To make yours, use `trl.SFTTrainer`.")
         args = preparation.copy_config(args)
         if isinstance(model, str | Path):
             quantization = kwargs.pop("quantization_config", None)
@@ -73,7 +75,7 @@ class ViLaMRTrainer(SFTTrainer):
         distributed.check_not_sharded(model)
         trainable.check_has_no_loose_adapter(model)
         if processing_class is None and not model.name_or_path:
-            raise ValueError("Pass the processor that came with this model as `processing_class`.")
+            raise InputError("Pass the processor that came with this model as `processing_class`.")
         processor = processing_class or load_processor(model.name_or_path, trust_remote_code=args.trust_remote_code)
         has_adapter = peft_config is not None or is_peft_model(model)
         fill_in_learning_rates(args, model, has_adapter)

@@ -10,7 +10,7 @@ from ..tables import open_table
 from .cells import as_list, letter_at
 from .mmbench import circular_tags
 from .releases import Location, read_row
-from .rows import Fields, Row, Table
+from .rows import Fields, RawRow, ReleaseFile
 
 
 def is_authors_file(path: Path) -> bool:
@@ -24,7 +24,7 @@ def load_authors_questions(path: Path, media_root: Location | None) -> datasets.
     """We-Math's rows share ids. The first with an id keeps it, and the later ones add "#2", "#3" and so on."""
     uses: collections.Counter[str] = collections.Counter()
 
-    def read(row: Row) -> Fields:
+    def read(row: RawRow) -> Fields:
         question_id, choices = str(row["question_id"]), as_list(row["choice"])
         uses[question_id] += 1
         return {
@@ -37,5 +37,5 @@ def load_authors_questions(path: Path, media_root: Location | None) -> datasets.
             "tags": circular_tags(row) if "index" in row and "l2_category" in row else {"region": row.get("region")},
         }
 
-    table = Table(path, Path(media_root or path.parent).expanduser().absolute())
+    table = ReleaseFile(path, Path(media_root or path.parent).expanduser().absolute())
     return load_examples(read_row(read, row) for row in table.rows())

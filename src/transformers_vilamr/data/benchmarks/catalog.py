@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import datasets
 
+from ...errors import InputError
 from ..loading import load_examples
 from . import mmbench, mmmu, readers, vcr
 from .authors import is_authors_file, load_authors_questions
@@ -199,7 +200,7 @@ def load_benchmark(
         media_root: Where its relative paths start. Defaults to the folder of its file.
     """
     if (benchmark := find_benchmark(name)) is None:
-        raise ValueError(f"'{name}' is not a benchmark. Choose one of: {', '.join(BENCHMARKS)}.")
+        raise InputError(f"'{name}' is not a benchmark. Choose one of: {', '.join(BENCHMARKS)}.")
     dataset, excluded = load_release(benchmark, source, media_root)
     if len(dataset) != benchmark.size:
         logger.warning(
@@ -216,10 +217,10 @@ def load_questions(
     given = [name for name, value in options.items() if value]
     if benchmark := find_benchmark(data):
         if given:
-            raise ValueError(f"{benchmark.title} has a reader of its own, which takes no `{given[0]}`. Leave that out.")
+            raise InputError(f"{benchmark.title} has a reader of its own, which takes no `{given[0]}`. Leave that out.")
         return load_benchmark(benchmark.name, source, media_root=media_root)
     if source is not None:
-        raise ValueError(f"A source needs a benchmark's name, and '{data}' is none of: {', '.join(BENCHMARKS)}.")
+        raise InputError(f"A source needs a benchmark's name, and '{data}' is none of: {', '.join(BENCHMARKS)}.")
     if isinstance(data, str) and re.fullmatch(r"[\w -]+", data) and not Path(data).exists():
         raise FileNotFoundError(f"'{data}' is no file or folder, and none of the benchmarks: {', '.join(BENCHMARKS)}.")
     if not given and isinstance(data, str | Path) and is_authors_file(path := Path(data).expanduser()):

@@ -3,12 +3,11 @@
 import base64
 import re
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
+from ...errors import InputError
 from ..cells import LETTERS, parse_literal
-from .rows import Row
-
-Item = TypeVar("Item")
+from .rows import RawRow
 
 WHOLE_NUMBER = re.compile(r"\s*(\d{1,64})(?:\.0)?\s*")
 # Opens a line with "A. ", "A:", "A) " or "(A) ".
@@ -19,19 +18,19 @@ def as_list(value: Any) -> list[Any]:
     """A list, or the list that a string spells out."""
     items = parse_literal(value.strip()) if isinstance(value, str) else value
     if not isinstance(items, list):
-        raise ValueError(f"{value!r:.60} is not a list.")
+        raise InputError(f"{value!r:.60} is not a list.")
     return items
 
 
 def as_index(value: Any) -> int:
     if not (match := WHOLE_NUMBER.fullmatch(str(value))):
-        raise ValueError(f"{value!r:.60} is not an index.")
+        raise InputError(f"{value!r:.60} is not an index.")
     return int(match[1])
 
 
-def item_at(index: Any, items: Sequence[Item]) -> Item:
+def item_at[Item](index: Any, items: Sequence[Item]) -> Item:
     if as_index(index) >= len(items):
-        raise ValueError(f"its answer is {index}, but must be an index from 0 to {len(items) - 1}.")
+        raise InputError(f"its answer is {index}, but must be an index from 0 to {len(items) - 1}.")
     return items[as_index(index)]
 
 
@@ -42,7 +41,7 @@ def letter_at(index: Any, choices: Sequence[Any]) -> str:
 def letter_of(answer: Any, choices: Sequence[str]) -> str:
     """For data sets that give the right option's text, which may itself look like a letter or an index."""
     if str(answer) not in choices:
-        raise ValueError(f"its answer {answer!r:.60} is not among its options.")
+        raise InputError(f"its answer {answer!r:.60} is not among its options.")
     return LETTERS[choices.index(str(answer))]
 
 
@@ -84,13 +83,13 @@ def bare_question(stem: str) -> str:
     return re.sub(r"\A(?:.*\n)?Question:|\s*Choices:\Z", "", stem).strip()
 
 
-def embedded_image(row: Row, value: Any) -> Any:
+def embedded_image(row: RawRow, value: Any) -> Any:
     """A TSV file's base64 image, or else the Hub's cell or a path."""
     if not isinstance(value, str) or not value or "." in value:
         return row.medium(value)
     try:
         return base64.b64decode("".join(value.split()), validate=True)
     except ValueError:
-        raise ValueError(
+        raise InputError(
             "its image is not valid base64. A spreadsheet cuts long cells: use the original file."
         ) from None

@@ -8,8 +8,9 @@ import datasets
 import openpyxl
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
+from ...errors import InputError
 from .cells import WHOLE_NUMBER, as_index, embedded_image, text_of, without_padding
-from .rows import Fields, Row
+from .rows import Fields, RawRow
 
 _OPTIONS = "ABCD"
 # Pass k of a question has its index plus k times this. Some questions rotate only three of their four options, so the
@@ -17,7 +18,7 @@ _OPTIONS = "ABCD"
 _PASS_STEP = 1_000_000
 
 
-def read_mmbench(row: Row) -> Fields:
+def read_mmbench(row: RawRow) -> Fields:
     answer = text_of(row.get("answer"))
     return {
         "id": as_index(row["index"]),
@@ -30,7 +31,7 @@ def read_mmbench(row: Row) -> Fields:
     }
 
 
-def circular_tags(row: Row) -> dict[str, str | None]:
+def circular_tags(row: RawRow) -> dict[str, str | None]:
     return {
         "question_group": str(as_index(row["index"]) % _PASS_STEP),
         "category": text_of(row.get("l2_category")),
@@ -38,7 +39,7 @@ def circular_tags(row: Row) -> dict[str, str | None]:
     }
 
 
-def _image(row: Row) -> Any:
+def _image(row: RawRow) -> Any:
     if "image" not in row:  # A submission file, which serves for scoring.
         return row.medium(f"images/{as_index(row['index']) % _PASS_STEP}.jpg")
     image = row["image"]
@@ -53,7 +54,7 @@ def write_submission(
     """Write the xlsx file that MMBench's site takes. A reply that could not be read has an empty prediction."""
     records = dataset.select_columns(["id", "question", "choices", "answer"]).to_list()
     if missing := [record["id"] for record in records if record["id"] not in choices_by_id]:
-        raise ValueError(f"A submission needs every row's reply, but lacks {len(missing)}, as for id '{missing[0]}'.")
+        raise InputError(f"A submission needs every row's reply, but lacks {len(missing)}, as for id '{missing[0]}'.")
     workbook = openpyxl.Workbook()
     sheet = workbook.active
     sheet.append(["index", "question", *_OPTIONS, "prediction", "answer", "split"])

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from .cells import as_list
-from .rows import Excluded, Fields, Row
+from .rows import Excluded, Fields, RawRow
 
 _SUBJECTS = {
     "Art & Design": "Art Art_Theory Design Music",
@@ -24,7 +24,7 @@ DISCIPLINES = {subject: discipline for discipline, subjects in _SUBJECTS.items()
 _PLACEHOLDER = re.compile(r"<image ([1-7])>")
 
 
-def read_mmmu(row: Row) -> Fields:
+def read_mmmu(row: RawRow) -> Fields:
     # Open questions go by two names, and MMMU-Pro has none.
     is_choice = row.get("question_type", "multiple-choice") == "multiple-choice"
     choices = _flattened(as_list(row["options"])) if is_choice else []
@@ -48,7 +48,7 @@ def read_mmmu(row: Row) -> Fields:
     }
 
 
-def read_mmmu_validation(row: Row) -> Fields | Excluded:
+def read_mmmu_validation(row: RawRow) -> Fields | Excluded:
     return read_mmmu(row) if row["id"].startswith("validation_") else Excluded("of other splits")
 
 
@@ -64,6 +64,6 @@ def _open_answers(answer: Any) -> list[str]:
     return [str(answer)]
 
 
-def _image(row: Row, number: str) -> Any:
+def _image(row: RawRow, number: str) -> Any:
     """From the Hub's column, or from where the authors' own tool exports it."""
     return row.medium(row[f"image_{number}"] if "image_1" in row else f"images/{row['id']}_{number}.png")

@@ -4,9 +4,10 @@ import re
 from pathlib import Path, PurePosixPath
 
 from ... import media
+from ...errors import InputError
 from .cells import as_list, bare_question, embedded_image, letter_at, letter_of, split_options, without_padding
 from .releases import tails
-from .rows import Excluded, Fields, Row
+from .rows import Excluded, Fields, RawRow
 
 _MMSTAR_LABEL = r"(?:\bOptions: (?=A)|, (?!A)){}: "
 _AIR_BENCH_GROUPS = {
@@ -22,12 +23,12 @@ _AIR_BENCH_GROUPS = {
 PCA_DOMAINS = ("Autonomous Driving", "Domestic Robot", "Open-World Game")
 
 
-def read_mmstar(row: Row) -> Fields:
+def read_mmstar(row: RawRow) -> Fields:
     stem, options = split_options(row["question"], _MMSTAR_LABEL, "ABCD")
     if not options:
         stem, options = split_options(row["question"])
     if not options:
-        raise ValueError("its question does not end in options.")
+        raise InputError("its question does not end in options.")
     return {
         "id": row["index"],
         # A submission file has no images, and serves for scoring.
@@ -40,7 +41,7 @@ def read_mmstar(row: Row) -> Fields:
     }
 
 
-def read_realworldqa(row: Row) -> Fields:
+def read_realworldqa(row: RawRow) -> Fields:
     # Its closing instruction forbids reasoning.
     text = row["question"].partition("Please answer directly with")[0]
     question, choices = split_options(text)
@@ -55,7 +56,7 @@ def read_realworldqa(row: Row) -> Fields:
     }
 
 
-def read_pca_bench(row: Row) -> Fields:
+def read_pca_bench(row: RawRow) -> Fields:
     """The question comes from the prompt, since only that says what the robot or the player holds."""
     if "question_prompt" in row:
         prompt, image = row["question_prompt"], row["image"]
@@ -69,7 +70,7 @@ def read_pca_bench(row: Row) -> Fields:
         # This earlier edition has another order, so its ids must not be taken for the Hub's.
         own_id = {"id": f"{row['domain']}/{row['index']}"}
     else:
-        raise ValueError("it has labels, but no image or prompt. Put this file in a copy of the Hub's data set.")
+        raise InputError("it has labels, but no image or prompt. Put this file in a copy of the Hub's data set.")
     actions = as_list(labels["actions"])
     options = re.search(rf"\s\(?A[.)] ?{re.escape(actions[0].strip())}", prompt, re.IGNORECASE)
     return own_id | {
@@ -81,28 +82,28 @@ def read_pca_bench(row: Row) -> Fields:
     }
 
 
-def _pca_labels(row: Row) -> Row:
+def _pca_labels(row: RawRow) -> RawRow:
     """The labels are published apart from the Hub's rows, and nothing but the position pairs them."""
     table = row.table
     domain = table.config or next((domain for domain in PCA_DOMAINS if domain in table.path.parts[-2:]), None)
     if domain is None:
-        raise ValueError(f"it has no labels, and is not in its domain's folder, such as '{PCA_DOMAINS[0]}'.")
+        raise InputError(f"it has no labels, and is not in its domain's folder, such as '{PCA_DOMAINS[0]}'.")
     name = f"{domain.replace(' ', '-')}-test_open-meta.json"
     places = [
         folder / tail for folder in (table.media_root, table.path.parents[1]) for tail in tails(f"PCA-Bench/{name}")
     ]
     if (path := next(filter(Path.is_file, places), None)) is None:
-        raise ValueError(f"it has no labels. Get {name} from github.com/pkunlp-icler/PCA-EVAL, into the media root.")
+        raise InputError(f"it has no labels. Get {name} from github.com/pkunlp-icler/PCA-EVAL, into the media root.")
     labels, prompt = table.look_up(path, None, row.position), row["question_prompt"].casefold()
     if 2 * sum(action.strip(" .").casefold() in prompt for action in labels["actions"]) < len(labels["actions"]):
-        raise ValueError(f"its prompt lacks the actions of the same row of '{path}'. They must be in the same order.")
+        raise InputError(f"its prompt lacks the actions of the same row of '{path}'. They must be in the same order.")
     return labels
 
 
-def read_geoqa(row: Row) -> Fields:
+def read_geoqa(row: RawRow) -> Fields:
     stem, choices = split_options(row["text"])
     if not choices:
-        raise ValueError("its text does not end in options.")
+        raise InputError("its text does not end in options.")
     key = row.table.look_up(row.table.path.with_name("test_answers.jsonl"), "question_id", row["question_id"])
     return {
         "id": row["question_id"],
@@ -113,7 +114,7 @@ def read_geoqa(row: Row) -> Fields:
     }
 
 
-def read_scienceqa(row: Row, splits: tuple[str, ...] = ("test",)) -> Fields | Excluded:
+def read_scienceqa(row: RawRow, splits: tuple[str, ...] = ("test",)) -> Fields | Excluded:
     """`problems.json` holds every split, and names each image "image.png". The Hub's rows have no split or id."""
     if row.get("split", splits[0]) not in splits:
         return Excluded("of other splits")
@@ -130,10 +131,10 @@ def read_scienceqa(row: Row, splits: tuple[str, ...] = ("test",)) -> Fields | Ex
     }
 
 
-def read_air_bench(row: Row) -> Fields | Excluded:
+def read_air_bench(row: RawRow) -> Fields | Excluded:
     task = row["task_name"]
     if task not in _AIR_BENCH_GROUPS:
-        raise ValueError(f"its task '{task}' is not one of AIR-Bench Chat's.")
+        raise InputError(f"its task '{task}' is not one of AIR-Bench Chat's.")
     clip = row.medium(row.get("audio") or f"{task}_{row['dataset_name']}/{row['path']}")
     # The authors know of a few corrupt clips in this corpus, and say to skip them. A missing clip is still an error.
     if row["dataset_name"].lower() == "spokenwoz" and (not isinstance(clip, str) or Path(clip).is_file()):
@@ -150,7 +151,7 @@ def read_air_bench(row: Row) -> Fields | Excluded:
     }
 
 
-def read_puzzlevqa(row: Row) -> Fields:
+def read_puzzlevqa(row: RawRow) -> Fields:
     """The caption and the explanation are left out: they give the answer away."""
     choices = [str(option) for option in as_list(row["options"])]
     path = PurePosixPath(row["image"]) if isinstance(row["image"], str) else None

@@ -6,15 +6,15 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
 
 import datasets
 import huggingface_hub
 from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
 
+from ...errors import InputError
 from ..loading import load_examples
 from ..tables import HUB_ID
-from .rows import Excluded, Fields, Reader, Row, Table
+from .rows import Excluded, Fields, RawRow, Reader, ReleaseFile
 
 Location = str | os.PathLike[str]
 
@@ -49,11 +49,7 @@ class Release:
     media_folder: str = ""
 
 
-AnyRelease = TypeVar("AnyRelease", bound=Release)
-Outcome = TypeVar("Outcome")
-
-
-def find_release(name: object, releases: Mapping[str, AnyRelease]) -> AnyRelease | None:
+def find_release[AnyRelease: Release](name: object, releases: Mapping[str, AnyRelease]) -> AnyRelease | None:
     """By its name, in any case and with any punctuation, so that "MMMU-Pro" finds `mmmu_pro`."""
 
     def plain(text: str) -> str:
@@ -86,12 +82,12 @@ def load_release(
                         yield finish({"id": position, "source": release.name} | fields)
                 position += 1
         if excluded and excluded.total() == position:
-            raise ValueError(f"'{tables[0].source}' has no row of {release.title}: {describe_excluded(excluded)}.")
+            raise InputError(f"'{tables[0].source}' has no row of {release.title}: {describe_excluded(excluded)}.")
 
     return load_examples(records()), excluded
 
 
-def read_row(read: Callable[[Row], Outcome], row: Row) -> Outcome:
+def read_row[Outcome](read: Callable[[RawRow], Outcome], row: RawRow) -> Outcome:
     """A reader's result, or an error that names the file and the row."""
     try:
         return read(row)
@@ -99,7 +95,7 @@ def read_row(read: Callable[[Row], Outcome], row: Row) -> Outcome:
         problem = str(error)
     except (TypeError, AttributeError, LookupError) as error:
         problem = f"its values are not laid out as the publishers' are ({error})."
-    raise ValueError(f"'{row.table.source}', row {row.position + 1}: {problem}")
+    raise InputError(f"'{row.table.source}', row {row.position + 1}: {problem}")
 
 
 def describe_excluded(excluded: Mapping[str, int]) -> str:
@@ -112,18 +108,18 @@ def tails(path: str) -> list[str]:
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
-def _find_tables(release: Release, source: Location | None, media_root: Location | None) -> list[Table]:
+def _find_tables(release: Release, source: Location | None, media_root: Location | None) -> list[ReleaseFile]:
     if (source := source or release.hub_id) is None:
-        raise ValueError(
+        raise InputError(
             f"{release.title} is not on the Hub. Download it from {release.home}, and give its folder as the source."
         )
     if media_root is not None and not Path(media_root).expanduser().is_dir():
         raise FileNotFoundError(f"The media root '{media_root}' does not exist, or is not a folder.")
 
-    def table(where: str | Path, folder: Path, config: str | None = None, split: str | None = None) -> Table:
+    def table(where: str | Path, folder: Path, config: str | None = None, split: str | None = None) -> ReleaseFile:
         root = Path(media_root or folder).expanduser().absolute()
         inner = root / release.media_folder
-        return Table(where, inner if inner.is_dir() else root, config, split)
+        return ReleaseFile(where, inner if inner.is_dir() else root, config, split)
 
     path = Path(source).expanduser()
     if path.is_file():

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...errors import InputError
 from ..tables import read_rows
 from ..tables.table import plain_name
 
@@ -21,52 +22,52 @@ class Excluded:
 
 
 @dataclasses.dataclass(eq=False)
-class Table:
+class ReleaseFile:
     """One file of a data set, or one split of it, and the folder where its relative paths start."""
 
     source: str | Path
     media_root: Path
     config: str | None = None
     split: str | None = None
-    _lookups: dict[Path, dict[str, "Row"]] = dataclasses.field(default_factory=dict, repr=False)
+    _lookups: dict[Path, dict[str, RawRow]] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def path(self) -> Path:
         return Path(self.source).absolute()
 
-    def rows(self) -> Iterator["Row"]:
+    def rows(self) -> Iterator[RawRow]:
         for position, cells in enumerate(read_rows(self.source, config=self.config, split=self.split)):
-            yield Row(cells, self, position)
+            yield RawRow(cells, self, position)
 
-    def look_up(self, path: Path, column: str | None, key: object) -> "Row":
+    def look_up(self, path: Path, column: str | None, key: object) -> RawRow:
         """The row of the file at `path` that has `key` in `column`. Without a column, `key` is a position."""
         if path not in self._lookups:
             if not path.is_file():
-                raise ValueError(f"it needs '{path}', which is missing.")
-            rows = Table(path, self.media_root).rows()
+                raise InputError(f"it needs '{path}', which is missing.")
+            rows = ReleaseFile(path, self.media_root).rows()
             self._lookups[path] = {_key(row[column] if column else row.position): row for row in rows}
         if (row := self._lookups[path].get(_key(key))) is None:
-            raise ValueError(f"it needs the row with {column or 'position'} {key}, which '{path}' lacks.")
+            raise InputError(f"it needs the row with {column or 'position'} {key}, which '{path}' lacks.")
         return row
 
 
-class Row(dict[str, Any]):
+class RawRow(dict[str, Any]):
     """A raw row, without what copies of a data set differ in: `L2-category` is `l2_category`, and 3.0 is 3."""
 
-    def __init__(self, cells: Mapping[str, Any], table: Table, position: int) -> None:
+    def __init__(self, cells: Mapping[str, Any], table: ReleaseFile, position: int) -> None:
         super().__init__((plain_name(column), _before_pandas(value)) for column, value in cells.items())
         self.table = table
         self.position = position
 
     def __missing__(self, column: str) -> Any:
-        raise ValueError(f"it has no `{column}`. Its columns are {', '.join(self)}. Is this another data set?")
+        raise InputError(f"it has no `{column}`. Its columns are {', '.join(self)}. Is this another data set?")
 
     def medium(self, value: Any) -> Any:
         """An embedded image or clip as it is, and a path made absolute."""
         if isinstance(value, dict) and value.get("bytes") is None:
             value = value.get("path")
         if not value:
-            raise ValueError("its image or clip is missing.")
+            raise InputError("its image or clip is missing.")
         # Plain strings, since `Path` objects would dominate the time to read a large file.
         return os.path.join(self.table.media_root, value) if isinstance(value, str) else value  # noqa: PTH118
 
@@ -83,4 +84,4 @@ def _before_pandas(value: Any) -> Any:
 
 
 # From a raw row to the fields of its record, or of its records.
-Reader = Callable[[Row], Fields | list[Fields] | Excluded]
+Reader = Callable[[RawRow], Fields | list[Fields] | Excluded]

@@ -5,8 +5,9 @@ import json
 import re
 from pathlib import Path
 
+from ...errors import InputError
 from .cells import as_list, item_at, letter_at
-from .rows import Fields, Row, Table
+from .rows import Fields, RawRow, ReleaseFile
 
 # A word, or indexes into the row's objects.
 Sentence = list[str | list[int]]
@@ -16,7 +17,7 @@ _ADDED_SPACE = re.compile(
 )
 
 
-def read_vcr(row: Row) -> list[Fields]:
+def read_vcr(row: RawRow) -> list[Fields]:
     """One record for each task. They form a group, and Q->AR is the share of groups with both right."""
     answering = read_answering(row)
     gold = item_at(row["answer_label"], as_list(row["answer_choices"]))
@@ -32,12 +33,12 @@ def read_vcr(row: Row) -> list[Fields]:
     ]
 
 
-def read_gd_vcr(row: Row) -> Fields:
+def read_gd_vcr(row: RawRow) -> Fields:
     """Its rationale fields only copy the answer fields, so there is one task."""
     return read_answering(row) | {"tags": {"region": row["region"]}}
 
 
-def read_answering(row: Row, with_rationale: bool = False) -> Fields:
+def read_answering(row: RawRow, with_rationale: bool = False) -> Fields:
     sentences = [as_list(row["question"]), *as_list(row["answer_choices"])]
     if with_rationale:
         sentences.append(item_at(row["rationale_label"], as_list(row["rationale_choices"])))
@@ -53,7 +54,7 @@ def read_answering(row: Row, with_rationale: bool = False) -> Fields:
     }
 
 
-def _write_out(row: Row, sentences: list[Sentence]) -> list[str]:
+def _write_out(row: RawRow, sentences: list[Sentence]) -> list[str]:
     """Sentences as text. An object is "person3", counted from 1, and its first mention has its box."""
     objects, unmentioned = as_list(row["objects"]), _boxes(row)
 
@@ -65,25 +66,25 @@ def _write_out(row: Row, sentences: list[Sentence]) -> list[str]:
     return [_ADDED_SPACE.sub("", text) for text in texts]
 
 
-def _boxes(row: Row) -> dict[int, str]:
+def _boxes(row: RawRow) -> dict[int, str]:
     path = Path(row.medium(row["metadata_fn"]))
     if not path.is_file():
         # The box files come with the images. Scoring needs neither, and a run stops at the missing image.
         if not Path(row.medium(row["img_fn"])).exists():
             return {}
-        raise ValueError(f"its box file '{path}' is missing. Unpack it with the images.")
+        raise InputError(f"its box file '{path}' is missing. Unpack it with the images.")
     boxes = _read_boxes(row.table, path)
     if len(boxes) != len(as_list(row["objects"])):
-        raise ValueError(f"'{path}' does not have one box for each of its objects.")
+        raise InputError(f"'{path}' does not have one box for each of its objects.")
     return {index: f" {box}" for index, box in enumerate(boxes)}
 
 
 # An image's questions follow each other. `table` is in the key so that another load reads the file afresh.
 @functools.lru_cache(maxsize=1)
-def _read_boxes(table: Table, path: Path) -> list[list[float]]:
+def _read_boxes(table: ReleaseFile, path: Path) -> list[list[float]]:
     try:
         metadata = json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"its box file '{path}' is not valid JSON: {error}.") from None
+        raise InputError(f"its box file '{path}' is not valid JSON: {error}.") from None
     sizes = [metadata["width"], metadata["height"]] * 2
     return [[round(edge / size, 4) for edge, size in zip(box[:4], sizes, strict=True)] for box in metadata["boxes"]]

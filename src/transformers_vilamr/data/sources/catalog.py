@@ -7,10 +7,10 @@ from typing import Literal
 
 import datasets
 
+from ...errors import InputError, counted
 from ..benchmarks.catalog import SCIENCEQA, VCR
 from ..benchmarks.releases import Location, Release, describe_excluded, find_release, load_release
 from ..benchmarks.rows import Fields
-from ..plurals import counted
 from . import readers
 
 logger = logging.getLogger(__name__)
@@ -129,7 +129,7 @@ def load_source(
         on_excluded: Is given the number of rows left out for each reason, if any were. They are logged in any case.
     """
     if (found := find_source(name)) is None:
-        raise ValueError(f"'{name}' is not a training source. Choose one of: {', '.join(SOURCES)}.")
+        raise InputError(f"'{name}' is not a training source. Choose one of: {', '.join(SOURCES)}.")
     dataset, excluded = load_release(found, source, media_root, lambda fields: _with_instruction(fields, found.group))
     if excluded:
         logger.warning(f"{found.title}: kept {counted(len(dataset), 'row')}, and {describe_excluded(excluded)}.")

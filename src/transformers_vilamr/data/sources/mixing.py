@@ -7,6 +7,7 @@ from typing import Any
 
 import datasets
 
+from ...errors import InputError
 from ..loading import load_examples
 from ..tables.arrow import iterate_rows
 
@@ -39,12 +40,12 @@ def mix_sources(
             of_its_source.append(position)
     for name, size in sizes.items():
         if name not in positions:
-            raise ValueError(f"`sizes` names '{name}', but the sources are: {', '.join(map(str, positions))}.")
+            raise InputError(f"`sizes` names '{name}', but the sources are: {', '.join(map(str, positions))}.")
         if size < 0:
-            raise ValueError(f"The size of '{name}' is {size}, but cannot be negative.")
+            raise InputError(f"The size of '{name}' is {size}, but cannot be negative.")
         positions[name] = random.Random(f"{seed}/{name}").sample(positions[name], min(size, len(positions[name])))
     if not (kept := set(itertools.chain.from_iterable(positions.values()))):
-        raise ValueError("No row is left to mix. Loosen `where` or `sizes`.")
+        raise InputError("No row is left to mix. Loosen `where` or `sizes`.")
     return load_examples(
         record | {"id": f"{record['source']}/{record['id']}"} if record["source"] else record
         for position, record in records()

@@ -2,11 +2,12 @@
 
 import re
 
-from ..answers import extract_choice
+from ...errors import InputError
 from ..benchmarks import readers as benchmark_readers
 from ..benchmarks import vcr
 from ..benchmarks.cells import as_list, bare_question, letter_at, letter_of, split_options
-from ..benchmarks.rows import Excluded, Fields, Row
+from ..benchmarks.rows import Excluded, Fields, RawRow
+from ..cells import to_answer
 from ..chats import chat_to_fields
 
 _NO_RATIONALE = Excluded("without a rationale")
@@ -14,7 +15,7 @@ _NO_RATIONALE = Excluded("without a rationale")
 _REASONED_REPLY = re.compile(r"(?P<rationale>.*)\n[ \t]*answer:(?P<answer>[^\n]+)", re.DOTALL | re.IGNORECASE)
 
 
-def read_aokvqa(row: Row) -> Fields | Excluded:
+def read_aokvqa(row: RawRow) -> Fields | Excluded:
     choices = as_list(row["choices"])
     if row.get("correct_choice_idx") is None:
         return Excluded("without an answer")
@@ -30,7 +31,7 @@ def read_aokvqa(row: Row) -> Fields | Excluded:
     }
 
 
-def read_gpt_vqa(row: Row) -> Fields | Excluded:
+def read_gpt_vqa(row: RawRow) -> Fields | Excluded:
     """With the rules of its authors' own loader, which weed out failed generations."""
     choices, rationales = as_list(row["choices"]), row["rationales"]
     rationale = rationales if isinstance(rationales, str) else "\n".join(rationales)
@@ -56,11 +57,11 @@ def _coco_image(split: str, image_id: int | str) -> str:
     return f"{split}2017/{int(image_id):012}.jpg"
 
 
-def read_vcr(row: Row) -> Fields:
+def read_vcr(row: RawRow) -> Fields:
     return vcr.read_answering(row, with_rationale=True)
 
 
-def read_scienceqa(row: Row) -> Fields | Excluded:
+def read_scienceqa(row: RawRow) -> Fields | Excluded:
     fields = benchmark_readers.read_scienceqa(row, splits=("train", "val"))
     if isinstance(fields, Excluded):
         return fields
@@ -68,7 +69,7 @@ def read_scienceqa(row: Row) -> Fields | Excluded:
     return fields | {"rationale": rationale} if rationale else _NO_RATIONALE
 
 
-def read_tabmwp(row: Row) -> Fields | Excluded:
+def read_tabmwp(row: RawRow) -> Fields | Excluded:
     if not row["choices"]:
         return Excluded("without choices")
     if not (row["solution"] or "").strip():
@@ -85,13 +86,13 @@ def read_tabmwp(row: Row) -> Fields | Excluded:
     }
 
 
-def read_llava(row: Row) -> Fields:
+def read_llava(row: RawRow) -> Fields:
     """A chat, word for word. Its own ids are left out, since they number the images and not the rows."""
     images = [row.medium(row["image"])] if row.get("image") else []
     return chat_to_fields({"images": images, "conversations": as_list(row["conversations"])})
 
 
-def read_geo170k(row: Row) -> Fields | Excluded:
+def read_geo170k(row: RawRow) -> Fields | Excluded:
     chat = read_llava(row)
     if chat["history"]:
         return chat
@@ -101,7 +102,7 @@ def read_geo170k(row: Row) -> Fields | Excluded:
     return {"images": chat["images"], "question": bare_question(stem), "choices": choices} | reasoned
 
 
-def read_mcot_instruct(row: Row) -> Fields:
+def read_mcot_instruct(row: RawRow) -> Fields:
     """Rows in the released model's layout are taken apart. Any other is a finished chat, and is kept as one."""
     chat = read_llava(row)
     text, _, instruction = chat["question"].strip().rpartition("\n")
@@ -119,5 +120,8 @@ def _reasoned(reply: str, choices: list[str]) -> Fields | None:
     if not (match := _REASONED_REPLY.fullmatch(reply.strip())):
         return None
     rationale = match["rationale"].strip().removesuffix("###").strip()
-    answer = extract_choice(f"Answer: {match['answer']}", choices) if choices else match["answer"].strip()
+    try:
+        answer = to_answer(match["answer"].strip(), "answer", choices, is_sheet=False)
+    except InputError:
+        return None
     return {"rationale": rationale, "answer": answer} if rationale and answer else None

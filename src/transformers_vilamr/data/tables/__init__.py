@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ...errors import InputError
 from .json_files import read_json
 from .sheets import read_delimited
 from .table import (
@@ -45,7 +46,7 @@ def read_rows(
     for number, row in open_table(source, config=config, split=split).rows:
         if not isinstance(row, dict):
             reason = row.reason if isinstance(row, UnreadableRow) else "it must be an object with named fields."
-            raise ValueError(f"Row {number} of '{source}': {reason}")
+            raise InputError(f"Row {number} of '{source}': {reason}")
         yield row
 
 
@@ -88,14 +89,14 @@ def _open_file(path: Path, known: Collection[str], encoding: str | None, sheet: 
         from .arrow import read_parquet
 
         return Table(enumerate(read_parquet(path), 1))
-    raise ValueError(f"'{path}' is not a kind of table that is read. Save it as .jsonl, .csv, .xlsx or .parquet.")
+    raise InputError(f"'{path}' is not a kind of table that is read. Save it as .jsonl, .csv, .xlsx or .parquet.")
 
 
 def _checked(encoding: str | None) -> str | None:
     try:
         "text".encode(encoding or "utf-8")
     except LookupError:
-        raise ValueError(f"'{encoding}' is not an encoding. Give one such as utf-8, cp1252 or gbk.") from None
+        raise InputError(f"'{encoding}' is not an encoding. Give one such as utf-8, cp1252 or gbk.") from None
     return "utf-8-sig" if encoding and codecs.lookup(encoding).name == "utf-8" else encoding
 
 
@@ -103,4 +104,4 @@ def _as_text(path: Path, rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
     try:
         yield from rows
     except UnicodeError:
-        raise ValueError(f"'{path}' is not Unicode text. Save it as UTF-8, or give its `encoding`.") from None
+        raise InputError(f"'{path}' is not Unicode text. Save it as UTF-8, or give its `encoding`.") from None

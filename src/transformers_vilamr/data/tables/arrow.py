@@ -8,6 +8,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ...errors import InputError
 from .table import check_inflation, most_unpacked
 
 # Few enough that rows with embedded photographs fit in memory, and in Arrow's 2 GB for a chunk.
@@ -19,7 +20,7 @@ def choose_split(splits: Mapping[Any, Any], split: str | None, name: str) -> Any
         [split] = splits
     if split not in splits:
         problem = "has several splits" if split is None else f"has no split '{split}'"
-        raise ValueError(f"{name} {problem}. Choose one with `split`: {', '.join(map(str, splits))}.")
+        raise InputError(f"{name} {problem}. Choose one with `split`: {', '.join(map(str, splits))}.")
     return splits[split]
 
 
@@ -28,7 +29,7 @@ def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
         with pq.ParquetFile(path) as file:
             yield from _decoded(_batches(path, file), datasets.Features.from_arrow_schema(file.schema_arrow))
     except (pa.ArrowException, OSError) as error:
-        raise ValueError(f"'{path}' cannot be read as Parquet: {error}") from None
+        raise InputError(f"'{path}' cannot be read as Parquet: {error}") from None
 
 
 def _batches(path: Path, file: pq.ParquetFile) -> Iterator[pa.RecordBatch]:

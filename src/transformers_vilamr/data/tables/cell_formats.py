@@ -8,6 +8,8 @@ from fractions import Fraction
 from openpyxl.styles.numbers import BUILTIN_FORMATS
 from openpyxl.utils.escape import unescape
 
+from ...errors import InputError
+
 # Quoted text, an escaped sign, a currency, a colour or locale, and padding.
 _LITERAL = re.compile(r'"([^"]*)"|\\(.)|\[\$([^\]-]*)[^\]]*\]|\[(?![hms]+\])[^\]]*\]|[_*].')
 _DIGITS = re.compile(r"[#0?][#0?,]*(?:\.([#0?]*))?")
@@ -31,7 +33,7 @@ def as_typed(value: object, number_format: str) -> str:
     if isinstance(value, datetime.time):
         return _date(datetime.datetime.combine(datetime.date.min, value), pattern)
     if isinstance(value, datetime.datetime) and "d" in _bare(pattern) and "y" not in _bare(pattern):
-        raise ValueError(
+        raise InputError(
             "holds a day without a year, which is what Excel makes of 1/2 or 3-4. Format it as text and type it again."
         )
     if isinstance(value, datetime.datetime):

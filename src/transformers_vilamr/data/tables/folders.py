@@ -14,6 +14,7 @@ from datasets.exceptions import DatasetsError
 from datasets.fingerprint import get_temporary_cache_files_directory
 from huggingface_hub import DatasetCard
 
+from ...errors import InputError
 from .arrow import choose_split, iterate_rows
 from .table import DELIMITED, JSON, PARQUET, WORKBOOKS, NumberedRow, Table, suffix_of
 
@@ -75,13 +76,13 @@ def _refuse_remote_files(card: Path) -> None:
     if any(
         "://" in str(config[key]) for config in configs or () for key in ("data_files", "data_dir") if key in config
     ):
-        raise ValueError(f"'{card}' names its data by URL, which is not fetched. Download it, and give that.")
+        raise InputError(f"'{card}' names its data by URL, which is not fetched. Download it, and give that.")
 
 
 def _refuse_unlinked_table(folder: Path) -> None:
     for path in sorted(folder.iterdir()):
         if suffix_of(path) in (".csv", ".tsv", *JSON, *WORKBOOKS, *PARQUET):
-            raise ValueError(f"'{folder}' would be read as media without questions. Give its table, such as '{path}'.")
+            raise InputError(f"'{folder}' would be read as media without questions. Give its table, such as '{path}'.")
 
 
 def _with_media(table: Table, folder: Path, media_column: str) -> Iterator[NumberedRow]:
@@ -109,4 +110,4 @@ def _reading(name: str) -> Iterator[None]:
             problem = "cannot be read as a data set. If it holds a table, give that file."
         else:
             problem = "is no file, and no data set on the Hub."
-        raise ValueError(f"'{name}' {problem} {error.__cause__ or error!s:.400}") from None
+        raise InputError(f"'{name}' {problem} {error.__cause__ or error!s:.400}") from None

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from ...errors import InputError
 from ..limits import MAX_NESTING
 from .table import NumberedRow, UnreadableRow, open_unpacked, plain_name
 
@@ -49,7 +50,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):  # `json` would keep the last one.
         [(repeated, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key '{repeated:.60}' appears twice in one object")
+        raise InputError(f"the key '{repeated:.60}' appears twice in one object")
     return values
 
 
@@ -78,14 +79,14 @@ def _read_document(path: Path, text: str) -> list[Any]:
             value, end = _DECODER.raw_decode(text, end)
             values.append(value)
     except json.JSONDecodeError as error:
-        raise ValueError(
+        raise InputError(
             f"'{path}' is not valid JSON at line {error.lineno}: {error.msg}. It must hold a list of rows, or one "
             "row a line."
         ) from None
     except ValueError as error:
-        raise ValueError(f"'{path}' is not valid JSON: {error}.") from None
+        raise InputError(f"'{path}' is not valid JSON: {error}.") from None
     except RecursionError:
-        raise ValueError(f"'{path}' is {_TOO_DEEP}") from None
+        raise InputError(f"'{path}' is {_TOO_DEEP}") from None
     return values
 
 
@@ -103,7 +104,7 @@ def _rows_of(path: Path, values: list[Any], known: Collection[str]) -> list[Any]
     if names_fields or not lists:
         return [document]
     if len(lists) > 1:
-        raise ValueError(f"'{path}' holds several lists of rows: {', '.join(lists):.200}. Save each to its own file.")
+        raise InputError(f"'{path}' holds several lists of rows: {', '.join(lists):.200}. Save each to its own file.")
     return document[lists[0]]  # As in {"version": 2, "data": [...]}.
 
 

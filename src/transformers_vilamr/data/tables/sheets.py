@@ -10,6 +10,7 @@ from typing import TextIO
 
 import chardet
 
+from ...errors import InputError
 from .table import NumberedRow, UnreadableRow, open_unpacked, plain_name
 
 Cells = list[str]
@@ -57,7 +58,7 @@ def _grid(path: Path, text: TextIO, delimiter: str) -> Iterator[Cells]:
             count += 1
             yield cells
     except csv.Error:
-        raise ValueError(
+        raise InputError(
             f"Row {count + 1} of '{path}' has a cell that opens with a quote and does not end with one. Put the "
             'whole cell in quotes, and write each quote inside it as "".'
         ) from None
@@ -87,7 +88,7 @@ def under_header(name: str, grid: Iterator[Cells | UnreadableRow], known: Collec
         header.pop()
     [(column, count)] = collections.Counter(map(plain_name, filter(None, header))).most_common(1)
     if count > 1:
-        raise ValueError(f"The header of {name}, in row {start + 1}, has `{column:.60}` {count} times. Rename one.")
+        raise InputError(f"The header of {name}, in row {start + 1}, has `{column:.60}` {count} times. Rename one.")
 
     unnamed = [place for place, name in enumerate(header) if not name]
     first_named = header.index(next(filter(None, header)))

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ...errors import InputError
 from ..limits import INFLATION_ALLOWANCE, MAX_INFLATION
 
 # A row, with the number under which the user finds it in the file.
@@ -63,7 +64,7 @@ def check_gzip(path: Path) -> None:
             while file.read(_BLOCK_BYTES):
                 check_inflation(path, packed.tell(), file.tell())
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"'{path}' is not a complete gzip file: {error}. Copy or download it again.") from None
+        raise InputError(f"'{path}' is not a complete gzip file: {error}. Copy or download it again.") from None
 
 
 def most_unpacked(packed_bytes: int) -> int:
@@ -72,7 +73,7 @@ def most_unpacked(packed_bytes: int) -> int:
 
 def check_inflation(path: Path, packed_bytes: int, unpacked_bytes: int) -> None:
     if unpacked_bytes > most_unpacked(packed_bytes):
-        raise ValueError(
+        raise InputError(
             f"'{path}' unpacks to over {MAX_INFLATION} times its size, which is the limit. If it is sound, give its "
             "rows as plain CSV or JSON Lines."
         )

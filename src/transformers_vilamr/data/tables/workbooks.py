@@ -16,6 +16,7 @@ import openpyxl
 from openpyxl.utils import get_column_letter, range_boundaries
 from openpyxl.xml.constants import MAX_ROW, SHEET_MAIN_NS
 
+from ...errors import InputError
 from .cell_formats import as_typed
 from .sheets import ROWS_SEARCHED_FOR_HEADER, Cells, find_header, under_header
 from .table import Table, UnreadableRow, check_inflation
@@ -41,7 +42,7 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (*_DAMAGE, ValueError) as error:
-        raise ValueError(
+        raise InputError(
             f"'{path}' cannot be read as a workbook: {error!s:.200}. Save it again as .xlsx, without a password."
         ) from None
 
@@ -54,10 +55,10 @@ def _choose_sheet(path: Path, known: Collection[str], name: str | None) -> Any:
     if name in sheets:
         return sheets[name]
     if name is not None and len(sheets) > 1:
-        raise ValueError(f"'{path}' has no sheet '{name}'. Choose one with `split`: {', '.join(sheets)}.")
+        raise InputError(f"'{path}' has no sheet '{name}'. Choose one with `split`: {', '.join(sheets)}.")
     with_table = [title for title, sheet in sheets.items() if _has_header(path, sheet, known)] or list(sheets)
     if len(with_table) != 1:
-        raise ValueError(f"'{path}' has several sheets. Choose one with `split`: {', '.join(with_table)}.")
+        raise InputError(f"'{path}' has several sheets. Choose one with `split`: {', '.join(with_table)}.")
     return sheets[with_table[0]]
 
 
@@ -118,16 +119,16 @@ def _numbered_rows(path: Path, sheet: Any) -> Iterator[tuple[int, Any]]:
     with _reading(path):
         for number, row in enumerate(sheet.iter_rows(), 1):
             if number > MAX_ROW:
-                raise ValueError(f"it has more than the {MAX_ROW:,} rows that a sheet can hold")
+                raise InputError(f"it has more than the {MAX_ROW:,} rows that a sheet can hold")
             yield number, row
 
 
 def _text(cell: Any) -> str:
     try:
         if cell.data_type == "e":
-            raise ValueError(f"shows the error {cell.value}. Correct it.")
+            raise InputError(f"shows the error {cell.value}. Correct it.")
         return as_typed(cell.value, cell.number_format)
     except ValueError as error:
-        raise ValueError(f"cell {get_column_letter(cell.column)}{cell.row} {error}") from None
+        raise InputError(f"cell {get_column_letter(cell.column)}{cell.row} {error}") from None
     except LookupError:
-        raise ValueError("the format of one of its cells is damaged. Open the workbook and save it.") from None
+        raise InputError("the format of one of its cells is damaged. Open the workbook and save it.") from None

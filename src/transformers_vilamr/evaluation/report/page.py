@@ -13,7 +13,7 @@ from typing import Any
 
 import jinja2
 
-from ...data.writing import replacing
+from ...runs.writing import replacing
 from ..results import Comparison, ScoredRun
 from .charts import breakdown_charts, confusion_matrix, difference_charts
 from .thumbnails import make_thumbnails

@@ -8,6 +8,8 @@ from typing import Any, Literal, get_args
 
 import httpx2
 
+from ...errors import InputError
+
 TokenCapField = Literal["max_completion_tokens", "max_tokens"]
 
 _DEFAULT_KEY_VARIABLE = "VILAMR_API_KEY"
@@ -75,30 +77,30 @@ class Endpoint:
         try:
             url = httpx2.URL(self.url or "")
         except httpx2.InvalidURL:
-            raise ValueError("The endpoint's `url` is malformed. Check its host and its port.") from None
+            raise InputError("The endpoint's `url` is malformed. Check its host and its port.") from None
         if url.scheme not in ("http", "https") or not url.host:
-            raise ValueError("The endpoint's `url` must start with http:// or https:// and name a host.")
+            raise InputError("The endpoint's `url` must start with http:// or https:// and name a host.")
         if url.userinfo or url.query or url.fragment:
-            raise ValueError("The endpoint's `url` cannot hold a login or a query. Use `api_key_variable` for a key.")
+            raise InputError("The endpoint's `url` cannot hold a login or a query. Use `api_key_variable` for a key.")
         if url.path.rstrip("/").endswith("/chat/completions"):
-            raise ValueError("The endpoint's `url` is the base of the API. Remove `/chat/completions` from it.")
+            raise InputError("The endpoint's `url` is the base of the API. Remove `/chat/completions` from it.")
         if self.api_key_variable is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_variable):
-            raise ValueError("`api_key_variable` takes the upper-case name of an environment variable, not the key.")
+            raise InputError("`api_key_variable` takes the upper-case name of an environment variable, not the key.")
         if not self.model:
-            raise ValueError("The endpoint needs the name of a `model`.")
+            raise InputError("The endpoint needs the name of a `model`.")
         if self.concurrency < 1 or self.timeout <= 0 or self.max_retries < 0:
-            raise ValueError("`concurrency` and `timeout` must be positive, and `max_retries` cannot be negative.")
+            raise InputError("`concurrency` and `timeout` must be positive, and `max_retries` cannot be negative.")
         if self.token_cap_field not in get_args(TokenCapField):
-            raise ValueError(f"`token_cap_field` must be one of: {', '.join(get_args(TokenCapField))}.")
+            raise InputError(f"`token_cap_field` must be one of: {', '.join(get_args(TokenCapField))}.")
         if reserved := sorted(self.extra_body.keys() & _RESERVED_FIELDS):
-            raise ValueError(f"`extra_body` cannot set `{reserved[0]}`, which `generate` decides. Remove it.")
+            raise InputError(f"`extra_body` cannot set `{reserved[0]}`, which `generate` decides. Remove it.")
 
 
 def read_api_key(endpoint: Endpoint) -> str | None:
     variable = endpoint.api_key_variable
     key = os.environ.get(variable, "").strip() if variable else ""
     if not key and variable not in (None, _DEFAULT_KEY_VARIABLE):
-        raise ValueError(f"The environment variable {variable} is not set. Put the endpoint's key in it.")
+        raise InputError(f"The environment variable {variable} is not set. Put the endpoint's key in it.")
     if not re.fullmatch(r"[!-~]*", key):  # The HTTP client's own complaint would quote the key.
-        raise ValueError(f"{variable} holds spaces or characters outside ASCII. It must hold the key alone.")
+        raise InputError(f"{variable} holds spaces or characters outside ASCII. It must hold the key alone.")
     return key or None

@@ -5,12 +5,12 @@ from queue import SimpleQueue
 from typing import Any
 
 from ... import media
-from ...data.messages import Message, media_parts
-from ..turns import Completion, Turn, TurnQueue
+from ...chat.messages import Message, media_parts
+from ..requests import Completion, Request, RequestQueue
 from . import Endpoint, EndpointInternalError, EndpointRowError
 from .client import EndpointClient
 
-Outcomes = SimpleQueue[tuple[Turn, Completion | Exception]]
+Outcomes = SimpleQueue[tuple[Request, Completion | Exception]]
 
 
 class EndpointBackend:
@@ -36,7 +36,7 @@ class EndpointBackend:
             else:
                 media.read_audio(part["audio"])
 
-    def run(self, queue: TurnQueue) -> None:
+    def run(self, queue: RequestQueue) -> None:
         outcomes: Outcomes = SimpleQueue()
         failures: list[Exception] = []
         running = 0
@@ -64,13 +64,13 @@ class EndpointBackend:
             # A failure of the whole run must not hide behind one row's.
             raise min(failures, key=lambda failure: isinstance(failure, EndpointRowError))
 
-    def _call(self, turn: Turn, outcomes: Outcomes) -> None:
+    def _call(self, turn: Request, outcomes: Outcomes) -> None:
         try:
             outcomes.put((turn, self._complete(turn)))
         except Exception as error:
             outcomes.put((turn, error))
 
-    def _complete(self, turn: Turn) -> Completion:
+    def _complete(self, turn: Request) -> Completion:
         try:
             return self._client.complete(turn)
         except EndpointInternalError as error:

@@ -10,11 +10,11 @@ import httpx2
 import openai
 from transformers import logging
 
-from ...data.messages import media_parts
-from ..turns import Completion, Turn
+from ...chat.messages import media_parts
+from ..requests import Completion, Request
 from . import Endpoint, EndpointError, EndpointFatalError, EndpointInternalError, EndpointRowError, read_api_key
+from .bodies import Body, plain_request, sampling_fields, to_request, without_media
 from .cache import ResponseCache
-from .requests import Request, plain_request, sampling_fields, to_request, without_media
 from .responses import Response, is_out_of_credit, to_completion, to_response
 
 logger = logging.get_logger(__name__)
@@ -47,7 +47,7 @@ class EndpointClient:
     def close(self) -> None:
         self._openai.close()
 
-    def complete(self, turn: Turn) -> Completion:
+    def complete(self, turn: Request) -> Completion:
         try:
             return self._complete(turn)
         except EndpointError as error:
@@ -67,7 +67,7 @@ class EndpointClient:
                 del request.headers[name]
             request.headers["Authorization"] = f"Bearer {self._openai.api_key}"
 
-    def _complete(self, turn: Turn) -> Completion:
+    def _complete(self, turn: Request) -> Completion:
         try:
             request = to_request(turn, self._endpoint, self._sampling)
         except ValueError as error:  # A file is damaged inside, or has changed since it was checked.
@@ -83,7 +83,7 @@ class EndpointClient:
             self._cache.put(request, response)
         return completion
 
-    def _send(self, request: Request) -> Response:
+    def _send(self, request: Body) -> Response:
         url = self._endpoint.url
         try:
             received = self._openai.post("/chat/completions", body=request, cast_to=httpx2.Response)
@@ -96,7 +96,7 @@ class EndpointClient:
             raise EndpointFatalError(f"{url} cannot be reached ({cause}). Check that the server is running.") from None
         return to_response(received.status_code, _body(received), self._key)
 
-    def _verify_media(self, kind: str, request: Request, response: Response) -> None:
+    def _verify_media(self, kind: str, request: Body, response: Response) -> None:
         """Servers drop media that their model cannot take, and answer all the same. Only the token count shows it."""
         with self._probe_lock:
             if kind not in self._reads_media:
@@ -107,7 +107,7 @@ class EndpointClient:
                 f"{kind}, or pass `verify_media=False` if this server does not count such tokens."
             )
 
-    def _seems_to_read(self, kind: str, request: Request, prompt_tokens: int | None) -> bool:
+    def _seems_to_read(self, kind: str, request: Body, prompt_tokens: int | None) -> bool:
         # A refused probe is no reason to discard paid replies.
         with contextlib.suppress(EndpointRowError, EndpointInternalError):
             if prompt_tokens and (bare := self._send(without_media(request, kind, self._endpoint)).prompt_tokens):

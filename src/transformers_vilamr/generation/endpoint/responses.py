@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 from transformers import logging
 
-from ..turns import Completion, FinishReason, Turn
+from ..requests import Completion, FinishReason, Request
 from . import EndpointError, EndpointFatalError, EndpointInternalError, EndpointRowError
 
 logger = logging.get_logger(__name__)
@@ -76,7 +76,7 @@ def to_response(status: int, body: Any, key: str | None) -> Response:
     return response
 
 
-def to_completion(response: Response, turn: Turn) -> Completion:
+def to_completion(response: Response, turn: Request) -> Completion:
     choice = response.choices[0]
     text = ((choice.message and choice.message.content) or "").strip()
     tokens = (choice.logprobs and choice.logprobs.content) or []

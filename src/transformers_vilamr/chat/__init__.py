@@ -1,0 +1,1 @@
+"""From a record to chat messages and token ids, and from a reply to its answer."""

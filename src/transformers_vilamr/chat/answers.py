@@ -1,0 +1,209 @@
+"""Reading the final answer out of a reply. What cannot be read is None, never a guess."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from ..data.cells import LETTERS
+
+# "Answer:", "the final answer is", "the correct option is:", a heading "Answer", and their like.
+# The lookahead only saves time.
+_CUE = re.compile(
+    r"\b(?=[abcr])(?<!wrong )(?<!incorrect )(?<!if the )"
+    r"(?:answer(?: to (?:the|this) question)?|(?:correct|right|best) (?:option|choice))[*_\" ]{0,6}"
+    r"(?:(?P<label>[:\uff1a=]|- |(?-i:(?<=Answer)|(?<=Answer\*\*))\r?\n)|(?:is|would be|should be|must be)\b"
+    r"(?: (?:clearly|therefore|thus|actually|indeed|(?:most )?likely|probably)\b)?[*_ ]{0,6}(?P<late_label>:)?)",
+    re.IGNORECASE,
+)
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\}){1,200})\}")
+# Other ways to state an answer: a tag, and the Chinese for "the answer is".
+_OTHER_LABEL = re.compile(r"<answer>|\u7b54\u6848[\u662f\u4e3a:\uff1a]+")
+_LATEX_STYLE = re.compile(r"\\(?:text|math)[a-z]*\{([^{}]*)\}")
+_LATEX_SPACE = re.compile(r"\\[,; ]")
+_DECORATION = re.compile(r"\*\*|__|[`$]|\\[()\[\]]")
+_BULLET = re.compile(r"^[->] ")
+_LETTER = re.compile(
+    r"(?:(?i:option|choice|letter) )?[(\[{\uff08*_\"']{0,2}(?P<letter>[A-Za-z])(?![^\W_]|[_'\u2019]\w|\.[a-z]\.|-)"
+    r"[)\]}\uff09*_\"']{0,2}(?P<rest>.*)"
+)
+_ANOTHER_LETTER = re.compile(r"\s*(?:[,;/&]|[, (]*\b(?:or|and)\b)\s*(?i:option )?[(\['\"]?(?!I [a-z])[A-Z]\b")
+_REASON_FOLLOWS = re.compile(r",? (?:because|since|as|which)\b")
+_NOT_CHOSEN = re.compile(r"\s*=| is (?:not|wrong|incorrect)\b")
+_RETRACTION = re.compile(r"(?:not|neither|either|none|unknown|unclear)\b", re.IGNORECASE)
+_CORRECTION = re.compile(
+    r"(?i:\b(?:(?:wait|no|sorry|correction)[,:]|actually,?|i meant|on second thoughts?,?) +(?:it is |it's )?)+"
+    r"(?P<rest>[^.!?\n]{1,200})"
+)
+_LONE_LETTER = re.compile(r"\b(?!I[ '])[A-Z]\b")
+# "I choose B." and "Option B is correct."
+_ENDORSEMENT = re.compile(
+    r"\bI (?:choose|pick|select) (?:option )?\(?([A-Z])\)?(?=[.,]|$| because)"
+    r"|(?:^|[.,] |\b(?:[Ss]o|[Oo]ption) )\(?([A-Z])\)? "
+    r"is (?:correct|the (?:correct|right|best) \w+)(?=[.,]|$| because)",
+    re.MULTILINE,
+)
+_VERB = re.compile(r"\b(?:is|are|would be|(?P<deduces>(?:should|must) be)) (?=(?P<rest>(?:(?:an?|the) )?(?P<bare>.*)))")
+_CONCLUDING = re.compile(r"(?:so|thus|therefore|hence|in conclusion)\b")
+# With these, a clause does not assert what it names.
+_DOUBT = re.compile(
+    r"\b(?:not|cannot|never|neither|nor|none|nothing|un(?:likely|clear|sure|certain|able)|impossible|doubt\w*|hard to"
+    r"|if|whether|unless|assum\w+|suppos\w+|maybe|perhaps|possibl[ey]|may|might|guess\w*)\b|n['\u2019]t\b",
+    re.IGNORECASE,
+)
+# Without a label or a letter, a sentence must not even hedge, deny or report.
+_HEDGE = re.compile(
+    r"\b(?:no|or|either|but|could|probably|likely|seems?|false|wrong|incorrect|asks?|asked|asking|question is"
+    r"|says?|claims?|need to|let|decide|determine|check)\b|\A(?:which|what|why|how)\b"
+)
+_CLAUSE_BREAK = re.compile(r"[.,;:!?\n]|\b(?:so|thus|therefore|hence|then|and|but)\b", re.IGNORECASE)
+_OPENING = re.compile(r"[*_ ]*(?:the )?(?:final |correct )?", re.IGNORECASE)
+_LISTED_OPTION = re.compile(r"^\W{0,3}(?:Option )?[A-Z][.):]", re.MULTILINE)
+_TEXT_THEN_LETTER = re.compile(r"(?P<text>.+) \((?:option )?(?P<letter>[A-Z])\)\.?")
+_SENTENCE_BREAK = re.compile(r"[.!?]\s+\S|\n")
+_QUOTES = "\"'\u201c\u201d"
+# No answer is this long, and the bound keeps the time linear in the reply.
+_LONGEST_ANSWER = 1000
+
+
+def read_answer(text: str, choices: Sequence[str], *, reasoned: bool, cut_off: bool = False) -> str | None:
+    """The final answer: a letter if there are choices, or else text."""
+    if reasoned and cut_off:  # The reasoning has reached no conclusion, whatever it weighed on the way.
+        return None
+    return extract_choice(text, choices) if choices else extract_answer(text, reasoned=reasoned)
+
+
+def extract_choice(text: str, choices: Sequence[str]) -> str | None:
+    """The letter of the option that a reply settles on, or None if it does not clearly name one."""
+    options = {letter: comparable(str(choice)) for letter, choice in zip(LETTERS, choices, strict=False)}
+    text = _plain(_BOXED.sub(r"\nAnswer: \1\n", _after_thinking(text))).strip()
+    for cue in reversed(list(_CUE.finditer(text))):
+        following = text[cue.end() : cue.end() + _LONGEST_ANSWER].strip()
+        line, *others = following.split("\n", 2)
+        statement = _BULLET.sub("", line).strip()
+        if letter := _named_option(statement, options, may_go_on=True):
+            starts_a_list = others and _named_option(others[0], options, may_go_on=False) not in (None, letter)
+            if starts_a_list or (not cue["label"] and _is_doubted(text, cue.start())):
+                return None
+            return _as_corrected(letter, following, options)
+        # "This answer is based on..." leaves an earlier answer standing. A later label or a doubt does not.
+        if cue["label"] or cue["late_label"] or _RETRACTION.match(statement) or statement[:1].isupper():
+            return None
+    return _unlabelled_choice(text, options)
+
+
+def extract_answer(text: str, *, reasoned: bool) -> str | None:
+    """The answer to an open question, without the reasoning before it."""
+    text = _after_thinking(text)
+    cues = list(_CUE.finditer(text))
+    labels = [cue for cue in cues if cue["label"] or cue["late_label"]]
+    if boxed := _BOXED.findall(text):
+        return boxed[-1].strip()
+    # In a direct reply, only a cue that opens it is no part of the answer.
+    if stated := (labels or cues) if reasoned else [cue for cue in cues[:1] if _OPENING.fullmatch(text[: cue.start()])]:
+        is_doubted = not stated[-1]["label"] and _is_doubted(text, stated[-1].start())
+        return None if is_doubted else text[stated[-1].end() :].strip("*_ \n") or None
+    if reasoned and _SENTENCE_BREAK.search(text.strip()):
+        return None
+    return text.strip() or None
+
+
+def _after_thinking(text: str) -> str:
+    spoken = text.rpartition("</think>")[2].partition("<think>")[0]  # A thought that never ends was cut off.
+    return _OTHER_LABEL.sub("\nAnswer: ", spoken).replace("</answer>", "\n").strip()
+
+
+def _is_doubted(text: str, position: int) -> bool:
+    """Whether the clause up to `position` takes back what follows, as in "I do not think the answer is B"."""
+    return bool(_DOUBT.search(_CLAUSE_BREAK.split(text[max(position - 100, 0) : position])[-1]))
+
+
+def _plain(text: str) -> str:
+    if "\\" in text:
+        text = _LATEX_SPACE.sub(" ", _LATEX_STYLE.sub(r"\1", text))
+    return _DECORATION.sub("", text)
+
+
+def comparable(text: str) -> str:
+    """Equal for answers that differ only in case, spacing, markup, quotes or a closing stop."""
+    words = _plain(unicodedata.normalize("NFC", text)).casefold().split()
+    return " ".join(words).lstrip(_QUOTES).rstrip(f"{_QUOTES}.!\u3002")
+
+
+def _as_corrected(letter: str, following: str, options: dict[str, str]) -> str | None:
+    """A later "Wait, B" replaces the answer. A second thought that mentions another option leaves none."""
+    answer: str | None = letter
+    for correction in _CORRECTION.finditer(following):
+        mentioned = set(_LONE_LETTER.findall(correction["rest"])) & options.keys()
+        if mentioned - {answer} and comparable(correction[0]) not in options[letter]:
+            answer = _named_option(correction["rest"].strip(), options, may_go_on=False)
+    return answer
+
+
+def _unlabelled_choice(text: str, options: dict[str, str]) -> str | None:
+    """An option that is the whole reply or its first line, or the only one that it endorses or concludes with."""
+    if len(text) < _LONGEST_ANSWER and (letter := _named_option(text, options, may_go_on=False)):
+        return letter
+    endorsements = ((found.start(found.lastindex or 0), found) for found in _ENDORSEMENT.finditer(text))
+    endorsed = {found[1] or found[2] for position, found in endorsements if not _is_doubted(text, position)}
+    first_line, _, others = text.partition("\n")
+    if others and len(first_line) < _LONGEST_ANSWER and not _LISTED_OPTION.search(others):
+        endorsed.add(_named_option(first_line.strip(), options, may_go_on=False))
+    endorsed = endorsed & options.keys() or _concluded(text, options)
+    return _as_corrected(endorsed.pop(), text, options) if len(endorsed) == 1 else None
+
+
+def _concluded(text: str, options: dict[str, str]) -> set[str]:
+    """The options that a finished, unhedged last sentence ends in, as in "So the missing colour is blue"."""
+    *earlier, last = re.split(r"[.!?]\s+|\n", text[-_LONGEST_ANSWER:])
+    sentence = comparable(last)
+    if not text.endswith(".") or _DOUBT.search(sentence) or _HEDGE.search(sentence) or _LISTED_OPTION.search(text):
+        return set()
+    verbs = list(_VERB.finditer(sentence))
+    # A deduction may name other options as its premises.
+    deductions = [verb for verb in verbs if verb["deduces"]]
+    for verb in verbs:
+        if letters := {letter for letter, option in options.items() if option in (verb["rest"], verb["bare"])}:
+            before = sentence[: verb.start()]
+            others = (re.escape(option) for letter, option in options.items() if option and letter not in letters)
+            names_others = any(re.search(rf"(?<!\w){option}(?!\w)", before) for option in others)
+            # "The top one is blue." after other sentences only describes.
+            concludes = not earlier or _CONCLUDING.match(sentence)
+            return letters if deductions == [verb] or (concludes and not names_others) else set()
+    return set()
+
+
+def _named_option(statement: str, options: dict[str, str], may_go_on: bool) -> str | None:
+    """The option that `statement` opens with, by letter or by text."""
+    by_text = _option_with_text(statement, options, may_go_on)
+    match = _LETTER.fullmatch(statement)
+    if not match or match["letter"].upper() not in options:
+        return by_text
+    letter, rest = match["letter"].upper(), match["rest"]
+    after_label = rest.lstrip(".:)- \u3002")
+    if not after_label:
+        return letter if match["letter"].isupper() else by_text or letter
+    if by_text or match["letter"].islower() or _ANOTHER_LETTER.match(rest):
+        return by_text
+    if comparable(after_label).strip("()") == options[letter].strip("()"):
+        return letter
+    if _option_with_text(after_label, options, may_go_on=False):  # The letter and the text disagree.
+        return None
+    # As in "B (green) or C".
+    own_text, length = after_label.lstrip("("), len(options[letter])
+    after_text = own_text[length:].lstrip(")") if own_text[:length].casefold() == options[letter] else ""
+    if _NOT_CHOSEN.match(rest) or _ANOTHER_LETTER.match(after_text):
+        return None
+    is_a_word = letter in "AI" and statement.startswith(f"{letter} ") and not _REASON_FOLLOWS.match(rest)
+    return letter if may_go_on and not (is_a_word and rest[1].isalnum()) else None
+
+
+def _option_with_text(statement: str, options: dict[str, str], may_go_on: bool) -> str | None:
+    labelled = _TEXT_THEN_LETTER.fullmatch(statement)
+    if labelled and options.get(labelled["letter"]) == comparable(labelled["text"]):
+        return labelled["letter"]
+    sentence = _SENTENCE_BREAK.split(statement)[0]
+    readings = [statement, sentence, _REASON_FOLLOWS.split(sentence)[0]] if may_go_on else [statement]
+    for reading in map(comparable, dict.fromkeys(readings)):
+        if letters := [letter for letter, option in options.items() if option and option == reading]:
+            return letters[0] if len(letters) == 1 else None
+    return None

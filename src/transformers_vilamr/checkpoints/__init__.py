@@ -1,0 +1,1 @@
+"""Loading, saving, merging and resuming."""

@@ -1,0 +1,92 @@
+"""Getting a model from what a user names: a checkpoint, an adapter, or nothing."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from peft import PeftConfig, PeftModel
+from safetensors import SafetensorError
+from transformers import AutoModelForMultimodalLM, AutoProcessor, PreTrainedModel, ProcessorMixin, logging
+from transformers.utils import PROCESSOR_NAME, find_adapter_config_file, has_file
+
+from .. import registration  # noqa: F401 (The `vilamr` command has deferred it.)
+from ..errors import InputError, counted
+from ..runtime.devices import default_device, default_dtype
+
+Name = str | os.PathLike[str]
+
+BASE_FOLDER, ADAPTER_FOLDER = "base", "adapter"
+
+
+def load_complete(auto_class: Any, name: Name, **kwargs: Any) -> PreTrainedModel:
+    """`from_pretrained`, except that a missing or misshapen weight is an error that names it."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # The load report would list every layer that is left out on purpose.
+    try:
+        # Transformers' own error for a wrong shape only points to that report.
+        options = kwargs | {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        model, report = auto_class.from_pretrained(name, **options)
+    except SafetensorError as error:
+        raise InputError(f"The weights of '{name}' are damaged ({error}). Copy or download them again.") from None
+    finally:
+        logging.set_verbosity(verbosity)
+    remedy = "Check that its weights are complete, and belong to its config.json."
+    if missing := sorted(report["missing_keys"]):
+        lacking = f"{counted(len(missing), 'weight')} of a {type(model).__name__}"
+        raise InputError(f"'{name}' lacks {lacking}, such as {missing[0]}. {remedy}")
+    if report["mismatched_keys"]:
+        key, stored, expected = min(report["mismatched_keys"])
+        raise InputError(f"In '{name}', {key} has the shape {tuple(stored)}, not {tuple(expected)}. {remedy}")
+    return model
+
+
+def load_model(name: Name, *, trainable: bool = False, **options: Any) -> PreTrainedModel:
+    """A checkpoint, or an adapter on its base. A weight that is missing or does not fit is an error."""
+    name = os.fspath(name)
+    options = {option: value for option, value in options.items() if value is not None}
+    options = {"dtype": default_dtype(default_device()), "trust_remote_code": False} | options
+    if not Path(name).exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise FileNotFoundError(f"The model folder '{name}' does not exist.")
+    if not is_adapter(name, options.get("revision")):
+        return load_complete(AutoModelForMultimodalLM, name, **options)
+
+    revision = options.pop("revision", None)
+    base_name, base_revision = find_base(name, revision)
+    base = load_complete(AutoModelForMultimodalLM, base_name, revision=base_revision or "main", **options)
+    # By default PEFT only warns when a key does not match, and the result is just the base.
+    try:
+        return PeftModel.from_pretrained(
+            base, name, is_trainable=trainable, revision=revision, torch_device="cpu", strict_adapter_check="error"
+        )
+    except RuntimeError as error:
+        if "loading" not in str(error):
+            raise
+        raise InputError(f"The adapter '{name}' does not fit its base. {error!s:.600}") from error
+
+
+def load_processor(name: Name, revision: str | None = None, trust_remote_code: bool = False) -> ProcessorMixin:
+    """PEFT's own `save_pretrained` writes no processor, so an adapter may have only its base's."""
+    name = os.fspath(name)
+    if is_adapter(name, revision) and not has_file(name, PROCESSOR_NAME, revision=revision):
+        name, revision = find_base(name, revision)
+    return AutoProcessor.from_pretrained(name, revision=revision or "main", trust_remote_code=trust_remote_code)
+
+
+def is_adapter(name: Name, revision: str | None = None) -> bool:
+    return find_adapter_config_file(os.fspath(name), revision=revision) is not None
+
+
+def find_base(adapter: str, revision: str | None = None) -> tuple[str, str | None]:
+    """The name of the adapter's base, and the base's own revision if the adapter records one."""
+    config = PeftConfig.from_pretrained(adapter, revision=revision)
+    base = config.base_model_name_or_path
+    if not base:
+        raise InputError(f"The adapter '{adapter}' names no base. Save the model first, and adapt the saved one.")
+    # A run folder keeps its base beside its adapters, wherever it has been moved.
+    folder = Path(adapter).resolve()
+    is_in_run_folder = folder.name == ADAPTER_FOLDER or folder.name.startswith("checkpoint-")
+    if is_in_run_folder and Path(base).name == BASE_FOLDER and (folder.parent / BASE_FOLDER).is_dir():
+        return str(folder.parent / BASE_FOLDER), None
+    if Path(base).is_absolute() and not Path(base).is_dir():
+        raise FileNotFoundError(f"The adapter's base '{base}' is gone. Correct the path in its adapter_config.json.")
+    return base, config.revision

@@ -1,0 +1,94 @@
+"""Writing a model folder so that an interruption never leaves half a model, or a mix of two."""
+
+import contextlib
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from peft.utils import CONFIG_NAME as ADAPTER_CONFIG_NAME
+from transformers import PreTrainedModel, ProcessorMixin
+from transformers.utils import CHAT_TEMPLATE_FILE, CONFIG_NAME, PROCESSOR_NAME
+
+from .loading import Name
+
+# A folder loads as a model only while it has one of these.
+MODEL_CONFIGS = (ADAPTER_CONFIG_NAME, CONFIG_NAME)
+# An earlier model's files would be loaded in place of, or on top of, new ones that have other names.
+_WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "model-[0-9]*-of-*[0-9].safetensors")
+_MODEL_FILES = (*MODEL_CONFIGS, *_WEIGHTS, "model.safetensors.index.json", PROCESSOR_NAME, CHAT_TEMPLATE_FILE)
+# The stages of a save inside a folder that exists. `Trainer` pushes nothing that starts with an underscore.
+_WRITING, _WRITTEN, _MOVING = "_writing", "_written", "_moving"
+# Safetensors, tokenizers and PyTorch each report a failed write with a type of their own.
+_WRITE_FAILURE = re.compile(r"\[Errno \d+\]|\(os error \d+\)|inline_container|iostream")
+
+
+def check_is_free(folder: Name) -> None:
+    path = Path(folder)
+    finish_save(path)
+    if path.exists() and (not path.is_dir() or any(entry.name != _WRITING for entry in path.iterdir())):
+        raise FileExistsError(f"'{folder}' exists and is not an empty folder. Choose another, or remove it.")
+
+
+def save_whole(folder: Name, model: PreTrainedModel, processor: ProcessorMixin) -> None:
+    check_is_free(folder)
+    with staged(Path(folder)) as staging:
+        model.save_pretrained(staging)
+        processor.save_pretrained(staging)
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A folder to save a model in. If the block ends well, that model replaces `folder`'s, whose other files stay."""
+    folder = folder.resolve()
+    finish_save(folder)
+    is_new = not folder.exists()
+    scratch = folder.with_name(f"{_WRITING}-{folder.name}") if is_new else folder / _WRITING
+    staging = scratch / folder.name  # A model's card names the folder that it is saved in.
+    shutil.rmtree(scratch, ignore_errors=True)  # What a kill left.
+    try:
+        with explaining_write_errors(folder):
+            staging.mkdir(parents=True)
+            yield staging
+            staging.rename(folder if is_new else folder / _WRITTEN)
+            shutil.rmtree(scratch, ignore_errors=True)
+            finish_save(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        finish_save(folder)  # Ctrl-C does not stop it halfway.
+
+
+def finish_save(folder: Path) -> None:
+    """Move a fully written model into place. Killed at any point, it goes on from there when it is called again."""
+    written, moving = folder / _WRITTEN, folder / _MOVING
+    if written.is_dir():
+        for place in (folder, *(folder / path.name for path in written.iterdir() if path.is_dir())):
+            remove_model(place)
+        written.rename(moving)
+    if moving.is_dir():
+        files = [path for path in moving.rglob("*") if path.is_file()]
+        for path in sorted(files, key=lambda path: (path.parent == moving, path.name in MODEL_CONFIGS)):
+            target = folder / path.relative_to(moving)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(target)
+        shutil.rmtree(moving)
+
+
+def remove_model(folder: Path) -> None:
+    """Its config goes first, and the folder's other files stay."""
+    for pattern in _MODEL_FILES:
+        for path in folder.glob(pattern):
+            path.unlink()
+
+
+@contextlib.contextmanager
+def explaining_write_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not _WRITE_FAILURE.search(str(error)):
+            raise
+        raise OSError(
+            f"'{folder}' could not be saved, and what was saved before is intact. If the disk is full, free some "
+            f"space and run this again. ({error})"
+        ) from error

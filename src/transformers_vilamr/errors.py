@@ -1,0 +1,40 @@
+"""The errors that blame the user's input, and the wording that their messages share."""
+
+import difflib
+from collections.abc import Collection
+
+from .model.errors import InputError
+
+
+class FieldError(InputError):
+    """A fault in one field of a row. Any other `InputError` is about the whole row."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+def counted(count: int, noun: str) -> str:
+    """As in "1 row" and "1,200 rows"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def default_id(position: int) -> str:
+    return f"row-{position + 1}"
+
+
+def row_name(position: int, row_id: object = None, number: int | None = None) -> str:
+    """How an error names a row. `number` is the row's own in its file. Without one, people count from 1."""
+    name = f"Row {number or position + 1}"
+    return name if row_id in (None, default_id(position)) else f"{name} (id '{row_id!s:.100}')"
+
+
+def check_is_known(name: str, known: Collection[str], within: str | None = None) -> None:
+    """Refuse a misspelt setting, which Transformers would keep and ignore."""
+    if name in known:
+        return
+    [nearest] = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
+    if (shortened := name.partition("_")[2]) in known:  # As `torch_dtype` became `dtype`.
+        nearest = shortened
+    place = f" of `{within}`" if within else ""
+    raise InputError(f"`{' '.join(name.split()):.80}` is not a setting{place}. Did you mean `{nearest}`?")

@@ -1,0 +1,1 @@
+"""Scoring open replies with a language model as the judge."""

@@ -1,0 +1,110 @@
+"""Scoring replies: each row, and then the whole."""
+
+import collections
+import numbers
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ...chat.answers import read_answer
+from ...data.record import LETTERS
+from ...errors import InputError
+from ..results import ACCURACY, Cost, Prediction, ScoredRow, Scores
+from .classes import summarize_classes
+from .figures import estimate_figures, unit_score
+from .intervals import mean_score
+from .metrics import Metric
+
+JUDGE = "judge"
+QUESTION_GROUP = "question_group"
+_NOT_FOR_BREAKDOWNS = (QUESTION_GROUP, "annotation")
+
+
+def score_answer(answer: str, record: Mapping[str, Any], metric: Metric) -> float | None:
+    """From 0 to 1, against the best of the record's right answers. None if the metric cannot read the answer."""
+    references = [record["answer"], *record["accepted"]]
+    if record["choices"]:
+        return float(answer == record["answer"] or _is_accepted(answer, record))
+    try:
+        scores = [score for reference in references if (score := metric(answer, reference)) is not None]
+    except ValueError as error:
+        raise InputError(f"The row with id '{record['id']}': {error}") from error
+    for score in scores:
+        if not isinstance(score, numbers.Real | np.bool_) or not 0 <= float(score) <= 1:
+            raise InputError(
+                f"The metric gave {score!r:.60} for id '{record['id']}'. It must give a number from 0 to 1."
+            )
+    return float(max(scores)) if scores else None
+
+
+def score_row(record: Mapping[str, Any], prediction: Prediction, metric: Metric | None, cluster: str) -> ScoredRow:
+    """Without a `metric` the answer is only read."""
+    answer, score = _answer_in(prediction, record["choices"]), None
+    if metric and record["answer"] is not None:
+        score = None if answer is None else score_answer(answer, record, metric)
+        if score is None:
+            answer, score = None, 0.0
+    tags = {"pool": record["pool"], "source": record["source"], **record["tags"]}
+    return ScoredRow(
+        id=record["id"],
+        question=record["question"],
+        context=record["context"],
+        choices=record["choices"],
+        gold=record["answer"],
+        tags={name: label for name, label in tags.items() if label and name not in _NOT_FOR_BREAKDOWNS},
+        question_group=record["tags"].get(QUESTION_GROUP),
+        cluster=cluster,
+        prediction=prediction,
+        answer=answer,
+        score=score,
+    )
+
+
+def summarize(rows: Sequence[ScoredRow], metric_name: str) -> Scores:
+    judged = metric_name == JUDGE
+    figures, breakdowns = estimate_figures(rows, judged, lambda unit: unit_score(rows, unit), mean_score)
+    classes, baseline = (None, None) if judged else summarize_classes(rows)
+    predictions = [row.prediction for row in rows]
+    replies = [prediction for prediction in predictions if prediction.error is None]
+
+    def known(field: str) -> list[float]:
+        return [value for reply in replies if (value := getattr(reply, field)) is not None]
+
+    new_tokens, description_tokens, seconds = map(known, ("new_tokens", "description_tokens", "seconds"))
+    return Scores(
+        accuracy=figures[ACCURACY].value if ACCURACY in figures else None,
+        total=len(rows),
+        unparsed=sum(row.answer is None for row in rows),
+        failed=len(predictions) - len(replies),
+        cut_off=sum(reply.finish_reason == "length" for reply in replies),
+        unscored=sum(row.score is None for row in rows),
+        metric=metric_name,
+        figures=figures,
+        headline=next(reversed(figures), None),
+        breakdowns=breakdowns,
+        classes=classes,
+        majority_baseline=baseline,
+        cost=Cost(
+            new_tokens=fmean(new_tokens) if new_tokens else None,
+            description_tokens=fmean(description_tokens) if description_tokens else None,
+            seconds=sum(seconds) if seconds else None,
+        ),
+        paths=dict(collections.Counter(reply.strategy for reply in replies if reply.strategy)),
+    )
+
+
+def _answer_in(prediction: Prediction, choices: list[str]) -> str | None:
+    if prediction.error is not None:
+        return None
+    if prediction.strategy is not None:
+        reasoned, cut_off = prediction.strategy.endswith("cot"), prediction.finish_reason == "length"
+        return read_answer(prediction.text, choices, reasoned=reasoned, cut_off=cut_off)
+    # Another tool's reply may or may not reason. An open one that states no final answer is itself the answer.
+    stated = read_answer(prediction.text, choices, reasoned=True)
+    return stated if stated or choices else prediction.text.strip() or None
+
+
+def _is_accepted(letter: str, record: Mapping[str, Any]) -> bool:
+    return letter in record["accepted"] or record["choices"][LETTERS.index(letter)] in record["accepted"]

@@ -1,0 +1,138 @@
+"""The engine's cache: one slot for each running row, written in place."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional as F
+
+from ...runtime.cpu_attention import unfused_attention
+
+# Growing copies the cache, so it happens once in this many tokens.
+_GROWTH = 128
+# A CPU compiles a kernel for each length, and CUDA would copy, in every layer, a mask whose rows are not aligned.
+_KEY_MULTIPLE = 32
+# With fewer queries, reading the keys takes the time. With more scores, they leave the processor's cache.
+_FEWEST_UNFUSED_QUERIES, _MOST_UNFUSED_SCORES = 12, 4_000_000
+
+# One row's keys and values: for each layer, (2, heads, tokens, head size).
+Snapshot = list[torch.Tensor]
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+class KeyValueCache:
+    def __init__(self) -> None:
+        self._layers: dict[int, torch.Tensor] = {}  # (2, slots, heads, tokens, head size)
+
+    def layer(self, index: int, like: torch.Tensor, slots: int, tokens: int) -> torch.Tensor:
+        """
+        The layer's storage, with room for this many slots and tokens. `like` is (..., heads, tokens, head size).
+
+        What lies beyond them may be dropped. Otherwise one long row would lengthen every slot for good.
+        """
+        old = self._layers.get(index)
+        old_slots, old_tokens = (0, 0) if old is None else (old.shape[1], old.shape[3])
+        if old is not None and slots <= old_slots and tokens <= old_tokens:
+            return old
+        with_spares = slots + slots // 4
+        new_slots = with_spares if slots > old_slots else min(with_spares, old_slots)
+        # Zeros, since a masked-out NaN would still poison the softmax.
+        new = like.new_zeros(2, new_slots, like.shape[-3], _rounded_up(tokens, _GROWTH), like.shape[-1])
+        if old is not None:
+            slots, tokens = min(slots, old_slots), min(tokens, old_tokens)
+            new[:, :slots, :, :tokens] = old[:, :slots, :, :tokens]
+        self._layers[index] = new
+        return new
+
+    def save(self, slot: int, tokens: int) -> Snapshot:
+        return [layer[:, slot, :, :tokens].clone() for layer in self._layers.values()]
+
+    def restore(self, snapshot: Snapshot, lengths: Sequence[int]) -> None:
+        """Fill the last slot in use. `lengths` gives the tokens that each slot is to hold."""
+        slot, tokens = len(lengths) - 1, lengths[-1]
+        for index, saved in enumerate(snapshot):
+            self.layer(index, saved, len(lengths), max(lengths))[:, slot, :, :tokens] = saved[:, :, :tokens]
+
+    def move(self, source: int, target: int, tokens: int) -> None:
+        for layer in self._layers.values():
+            layer[:, target, :, :tokens] = layer[:, source, :, :tokens]
+
+
+@dataclasses.dataclass
+class Span:
+    """The tokens that one row feeds in a step."""
+
+    start: int
+    count: int
+
+
+class _Block:
+    """Rows in neighbouring slots, whose queries are padded to one length and attend in one call."""
+
+    def __init__(self, first_slot: int, spans: Sequence[Span], device: torch.device) -> None:
+        self.slots = slice(first_slot, first_slot + len(spans))
+        self.num_tokens = sum(span.count for span in spans)
+        self.key_length = _rounded_up(max(span.start + span.count for span in spans), _KEY_MULTIPLE)
+        starts, counts = torch.tensor([(span.start, span.count) for span in spans]).T.unsqueeze(-1)
+        columns = torch.arange(max(span.count for span in spans))
+        is_real = columns < counts
+        self.is_padded = not is_real.all()
+        # A padding query repeats its row's last one, and its output is dropped.
+        offsets = torch.minimum(columns, counts - 1)
+        self.query_positions = (starts + offsets).to(device)  # (rows, queries)
+        self.query_index = (counts.cumsum(0) - counts + offsets).flatten().to(device)
+        self.real_index = is_real.flatten().nonzero().squeeze(1).to(device)
+        self.token_slots = torch.arange(first_slot, self.slots.stop).repeat_interleave(counts[:, 0]).to(device)
+        self.token_positions = (starts + offsets)[is_real].to(device)
+        self._mask: torch.Tensor | None = None
+
+    def attend(self, query: torch.Tensor, storage: torch.Tensor, scale: float | None) -> torch.Tensor:
+        """(tokens, heads, head size) -> the same"""
+        keys, values = storage[:, self.slots, :, : self.key_length]
+        rows, key_heads, _, head_size = keys.shape
+        groups = query.shape[1] // key_heads
+        if self.is_padded:
+            query = query[self.query_index]
+        # Heads that share their keys become more queries of one head, so the keys are not repeated.
+        query = query.reshape(rows, -1, key_heads, groups, head_size).transpose(1, 2).flatten(2, 3)
+        mask = self._causal_mask(query, groups)
+        is_unfused = query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] >= _FEWEST_UNFUSED_QUERIES
+        if is_unfused and mask.numel() * key_heads <= _MOST_UNFUSED_SCORES:
+            output = unfused_attention(query, keys, values, mask, scale=scale)
+        else:
+            output = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
+        output = output.unflatten(2, (-1, groups)).transpose(1, 2).reshape(-1, key_heads * groups, head_size)
+        return output[self.real_index] if self.is_padded else output
+
+    def _causal_mask(self, query: torch.Tensor, groups: int) -> torch.Tensor:
+        if self._mask is None:
+            key_positions = torch.arange(self.key_length, device=query.device)
+            is_hidden = key_positions > self.query_positions.repeat_interleave(groups, dim=1)[:, None, :, None]
+            self._mask = query.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
+        return self._mask
+
+
+class CachedAttention:
+    """One step's `Attend`: stores the new keys and values, then lets each row attend to its own slot."""
+
+    def __init__(self, cache: KeyValueCache, blocks: Sequence[Sequence[Span]], device: torch.device) -> None:
+        self._cache = cache
+        self._blocks: list[_Block] = []
+        for spans in filter(None, blocks):
+            self._blocks.append(_Block(self._blocks[-1].slots.stop if self._blocks else 0, spans, device))
+        self._slots = torch.cat([block.token_slots for block in self._blocks])
+        self._positions = torch.cat([block.token_positions for block in self._blocks])
+        self._key_length = max(block.key_length for block in self._blocks)
+
+    def __call__(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, _: float
+    ) -> torch.Tensor:
+        storage = self._cache.layer(layer, value, self._blocks[-1].slots.stop, self._key_length)
+        # Under autocast, rotary embeddings leave the keys and queries in a wider type than the values.
+        storage[:, self._slots, :, self._positions] = torch.cat([key.to(value.dtype), value]).permute(2, 0, 1, 3)
+        queries = query[0].to(value.dtype).transpose(0, 1).split([block.num_tokens for block in self._blocks])
+        outputs = [block.attend(part, storage, scale) for block, part in zip(self._blocks, queries, strict=True)]
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).unsqueeze(0)

@@ -1,0 +1,185 @@
+"""Images, as a viewer shows them."""
+
+import contextlib
+import io
+import struct
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+import xxhash
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from .errors import InputError
+from .media_files import MediaSource, name_of, open_file
+
+# The largest phone photos have 200 million.
+MAX_PIXELS = 250_000_000
+MAX_EDGE = 100_000
+
+# Of Pillow's other formats, some have no signature, so that any file may pass for one, and EPS runs Ghostscript.
+_FORMATS = ["JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "ICO"]
+with contextlib.suppress(ImportError):  # An extra, because its wheels are under the GPL.
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    _FORMATS.append("HEIF")
+
+END_OF_JPEG = b"\xff\xd9"
+_HEIC_SIGNATURES = (b"ftypheic", b"ftypheix", b"ftypmif1")
+_PNG_ROTATION_TAGS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+# `ImageOps.exif_transpose` also rewrites the other tags, and fails on those that a camera wrote wrongly.
+_UPRIGHT_BY = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_DECODER_ERRORS = (OSError, SyntaxError, TypeError, ValueError, LookupError, EOFError, RuntimeError, struct.error)
+_TOO_LARGE = f"is over the limit of {MAX_PIXELS // 10**6} megapixels, or of {MAX_EDGE:,} pixels a side. Scale it down."
+
+# By a digest of the file. A run checks an image before it starts, and again for each question about it.
+_decoded_sizes: dict[bytes, tuple[int, int]] = {}
+_MOST_SIZES_KEPT = 100_000
+
+_pillow_limit_lock = threading.Lock()
+# Pillow warns at its limit and refuses at twice that. In between, we refuse.
+warnings.filterwarnings("ignore", f".*exceeds limit of {MAX_PIXELS} pixels", Image.DecompressionBombWarning)
+
+
+def load_image(source: MediaSource) -> Image.Image:
+    """Decode an image as a viewer shows it: upright, 8-bit RGB, on white where it is transparent, and not animated."""
+    if isinstance(source, Image.Image | np.ndarray):
+        with _naming_errors(source):
+            image = Image.fromarray(source) if isinstance(source, np.ndarray) else source
+            _check_pixels(image)
+            return _as_shown(image)
+    with open_image(source) as (image, _):
+        return _as_shown(image)
+
+
+def check_image(source: MediaSource) -> tuple[int, int]:
+    """The upright (height, width) of an image that `load_image` can read. Whole JPEGs and PNGs are not decoded."""
+    if isinstance(source, Image.Image | np.ndarray):
+        return load_image(source).size[::-1]
+    return read_checked(source, scans_jpeg=False)[1]
+
+
+def read_checked(source: MediaSource, scans_jpeg: bool) -> tuple[bytes, tuple[int, int]]:
+    """A file's content and upright (height, width). JPEG has no checksum: only a scan finds damage in its middle."""
+    with open_image(source) as (image, file):
+        file.seek(0)
+        content, (width, height) = file.read(), image.size
+        if image.format == "PNG" and not png_may_be_rotated(content):
+            image.verify()
+        elif image.format in ("JPEG", "MPO"):
+            if scans_jpeg or not content.endswith(END_OF_JPEG):
+                image.draft(None, (1, 1))
+                image.load()
+            if orientation_of(image) in (5, 6, 7, 8):
+                width, height = height, width
+        else:
+            width, height = _decoded_size(image, content)
+    return content, (height, width)
+
+
+def _decoded_size(image: Image.Image, content: bytes) -> tuple[int, int]:
+    """For the formats in which only a whole decoding finds damage."""
+    digest = xxhash.xxh3_128_digest(content)
+    if (size := _decoded_sizes.get(digest)) is None:
+        if len(_decoded_sizes) >= _MOST_SIZES_KEPT:
+            _decoded_sizes.clear()
+        size = _decoded_sizes[digest] = _as_shown(image).size
+    return size
+
+
+@contextlib.contextmanager
+def open_image(source: MediaSource) -> Iterator[tuple[Image.Image, BinaryIO]]:
+    """The image as it is stored, and its file. Within the block, a decoder's error is a `ValueError` that names it."""
+    with open_file(source) as file, _naming_errors(source):
+        yield _open(file), file
+
+
+def orientation_of(image: Image.Image) -> int:
+    """The EXIF orientation, in which 1 is upright."""
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except _DECODER_ERRORS:  # A viewer shows an image with damaged tags as it is stored.
+        return 1
+
+
+def png_may_be_rotated(content: bytes) -> bool:
+    """A quick test, since Pillow decodes a whole PNG to look for its orientation."""
+    return any(tag in content for tag in _PNG_ROTATION_TAGS)
+
+
+@contextlib.contextmanager
+def _naming_errors(source: MediaSource) -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError:
+        raise InputError(f"{name_of(source)} {_TOO_LARGE}") from None
+    except UnidentifiedImageError:
+        raise InputError(f"{name_of(source)} is not an image, such as a JPEG, PNG, WebP, GIF or TIFF.") from None
+    except _DECODER_ERRORS as error:
+        raise InputError(f"{name_of(source)} cannot be read as an image: {str(error).strip().rstrip('.')}.") from error
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    """Reads the header. Pillow's own limit refuses the largest phone photos, so it gives way to ours meanwhile."""
+    if "HEIF" not in _FORMATS and file.read(12)[4:] in _HEIC_SIGNATURES:
+        raise InputError("HEIC needs `pip install pillow-heif`")
+    with _pillow_limit_lock:
+        usual_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+        try:
+            image = Image.open(file, formats=_FORMATS)
+            _check_pixels(image)
+            if image.format == "TIFF":  # It checks the limit again as it loads.
+                image.load()
+            return image
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual_limit
+
+
+def _check_pixels(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_EDGE:
+        raise Image.DecompressionBombError
+    if not min(image.size):
+        raise InputError("it has no pixels")
+
+
+def _as_shown(stored: Image.Image) -> Image.Image:
+    """The result has no metadata, so it passes through again without a copy. `stored` is left as it is."""
+    if type(stored) is Image.Image and stored.mode == "RGB" and not stored.info and orientation_of(stored) == 1:
+        return stored
+    stored.load()  # This turns a TIFF, and finds a PNG's last tags.
+    turn = _UPRIGHT_BY.get(orientation_of(stored))
+    image = stored if turn is None else stored.transpose(turn)
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image)
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        # Only its profile says how the inks look. RGB is left as it is stored, as it was when the towers were trained.
+        with contextlib.suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image is stored or image.mode != "RGB":
+        image = image.convert("RGB")
+    image.info = {}
+    return image
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    levels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    brightest = float(levels.max())
+    white = max(65535, brightest) if image.mode.startswith("I;16") or brightest > 255 else 255
+    if image.mode == "F" and brightest <= 1:
+        white = 1
+    return Image.fromarray((levels.clip(0) * (255 / white)).round().astype(np.uint8))

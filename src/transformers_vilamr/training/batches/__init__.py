@@ -1,0 +1,1 @@
+"""From records to the tensors of a training step."""

@@ -1,0 +1,1 @@
+"""Which rows come in which step."""

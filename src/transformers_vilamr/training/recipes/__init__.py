@@ -1,0 +1,1 @@
+"""Training from a YAML recipe and command-line flags."""
