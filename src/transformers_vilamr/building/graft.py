@@ -1,6 +1,7 @@
 """A ViLaMR that starts out computing exactly what a trained VLM computes."""
 
 import copy
+import importlib
 import os
 from typing import Any
 
@@ -13,11 +14,11 @@ from ..constants import DEFAULT_CONV_TOWER, DEFAULT_DONOR
 from ..errors import InputError
 from ..model.configuration_vilamr import ViLaMRConfig
 from ..model.connector import ViLaMRConnector
+from ..model.donors import DONOR_FAMILIES
 from ..model.image_processing_vilamr import ViLaMRImageProcessor
 from ..model.modeling_vilamr import ViLaMRForConditionalGeneration
 from ..model.processing_vilamr import ViLaMRProcessor
 from ..runtime.devices import default_device, default_dtype
-from .donors import DONORS, Donation
 from .parts import check_config_options, join_parts, load_conv_tower
 
 
@@ -41,15 +42,14 @@ def graft(
     """
     check_config_options(config_options)
     model_type = AutoConfig.from_pretrained(donor, trust_remote_code=False).model_type
-    if model_type not in DONORS:
-        raise InputError(
-            f"'{donor}' is a '{model_type}' model, which cannot be grafted. The supported donors are SmolVLM "
-            "('idefics3') and LLaVA-1.5 ('llava'). Use `assemble` to join other parts."
-        )
+    if model_type not in DONOR_FAMILIES:
+        known = ", ".join(DONOR_FAMILIES.values())
+        raise InputError(f"'{donor}' is a '{model_type}' model, which cannot be grafted. These can: {known}.")
     conv = load_conv_tower(conv_tower)
     donor_model = load_complete(AutoModelForImageTextToText, donor, dtype=dtype or default_dtype(default_device()))
     donor_processor = AutoProcessor.from_pretrained(donor, trust_remote_code=False)
-    donation = DONORS[model_type](donor_model, donor_processor)
+    family = importlib.import_module(f"..model.graft_{model_type}", __package__)
+    donation = family.describe_donor(donor_model, donor_processor)
     if fixed := sorted(config_options.keys() & {"spatial_merge_size", "image_size", *donation.config_fields}):
         raise InputError(f"The donor decides `{fixed[0]}`. Use `assemble` to choose it.")
 
@@ -64,10 +64,9 @@ def graft(
     config = ViLaMRConfig(
         text_config=text_config, **(fields | donation.config_fields | conv.config_fields | config_options)
     )
-    model = join_parts(
-        config, donation.vision_tower, conv, donation.language_model, donor_model.lm_head, donor_model.generation_config
-    )
-    _imitate_projector(model.model.connector, donation)
+    vit, language_model = donor_model.get_encoder("image"), donor_model.get_decoder()
+    model = join_parts(config, vit, conv, language_model, donor_model.lm_head, donor_model.generation_config)
+    _imitate_projector(model.model.connector, donation.projections)
 
     source = donor_processor.image_processor
     image_processor = ViLaMRImageProcessor(
@@ -89,18 +88,12 @@ def graft(
 
 
 @torch.no_grad()
-def _imitate_projector(connector: ViLaMRConnector, donation: Donation) -> None:
+def _imitate_projector(connector: ViLaMRConnector, projections: list[nn.Linear]) -> None:
     """A zero gate halves each tower. With the conv side zero and the ViT side doubled, the donor's features remain."""
-    for layer in (connector.vision_proj, connector.conv_proj, connector.gate, connector.output_proj):
-        for parameter in layer.parameters() if layer else ():
+    for name, parameter in connector.named_parameters():
+        if name != "prefix":
             parameter.zero_()
-    _copy_linear(donation.first_projection, connector.vision_proj, scale=2)
-    if donation.last_projection is None:
-        nn.init.eye_(connector.output_proj.weight)
-    else:
-        _copy_linear(donation.last_projection, connector.output_proj, scale=1)
-
-
-def _copy_linear(source: nn.Linear, target: nn.Linear, scale: int) -> None:
-    for name, parameter in source.named_parameters():
-        target.get_parameter(name).copy_(scale * parameter.float())
+    nn.init.eye_(connector.output_proj.weight)  # It stays so for a donor with a single projection.
+    for source, target, scale in zip(projections, [connector.vision_proj, connector.output_proj], [2, 1], strict=False):
+        for name, parameter in source.named_parameters():
+            target.get_parameter(name).copy_(scale * parameter.float())

@@ -39,8 +39,8 @@ class ViLaMRConnector(nn.Module):
         # The connector stays in float32 inside a half-precision model.
         vision, conv = tower_features.to(self.output_proj.bias.dtype).split(self.feature_sizes, dim=-1)
         if self.normalizes_conv:
-            # Each channel over the view's cells. One channel of a ConvNeXt can be hundreds of times the size of the
-            # others, and a norm across the channels would leave little else.
+            # Standardise each channel over the view's cells. One channel of a ConvNeXt can be hundreds of times as
+            # large as the others, so a norm across the channels would erase the rest.
             conv = F.layer_norm(conv.mT, [self.grid_size**2]).mT
         return self.vision_proj(self.merge_tokens(vision)), self.conv_proj(self.merge_tokens(conv))
 

@@ -20,7 +20,7 @@ from .remote_code import IMAGE_PROCESSOR_AUTO_MAP, InstalledCodeMixin, write_aut
 
 # SmolVLM has position tokens for a grid of 6 by 6.
 MAX_TILES = 36
-# Squaring a thin image takes memory in the square of its length, so longer ones are shrunk first.
+# Padding a thin image to a square takes memory quadratic in its length, so longer images are shrunk first.
 _LONGEST_SQUARED_EDGE = 8192
 _BASE64_IMAGE = re.compile(r"(data:image/[^,]+,)?[A-Za-z0-9+/\s]{40,}=*\s*")
 
@@ -66,7 +66,7 @@ class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
         _check_max_tiles(self.max_tiles)
 
     def fetch_images(self, images: Any) -> Any:
-        """Take what Transformers' image processors take, but decode it so that transparency and 16 bits survive."""
+        """Accept the usual paths, URLs and base64, but decode transparent and 16-bit images correctly."""
         if isinstance(images, list | tuple):
             return [self.fetch_images(image) for image in images]
         if is_url(images):

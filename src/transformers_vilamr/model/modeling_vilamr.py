@@ -18,6 +18,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 from .configuration_vilamr import ViLaMRConfig
 from .connector import ViLaMRConnector
+from .errors import InputError
 from .model_card import ModelCardMixin
 from .remote_code import InstalledCodeMixin
 from .towers import ViLaMRConvTower, build_vision_tower, init_bare_conv_parameters
@@ -29,9 +30,9 @@ class ViLaMRPreTrainedModel(InstalledCodeMixin, PreTrainedModel):
     input_modalities = ("image", "text")
     supports_gradient_checkpointing = True
     _no_split_modules = ["ViLaMRConnector", "ViLaMRConvTower"]
-    # Its updates are small enough to round away in half precision.
+    # The connector's updates are small enough to round away in half precision.
     _keep_in_fp32_modules_strict = ["connector"]
-    # Quantisers leave alone what this list names, by its whole path.
+    # Quantisers skip the modules in this list, and they match a module by its whole path.
     _keep_in_fp32_modules = ["connector", "model.connector"]
 
     _supports_flash_attn = True
@@ -51,7 +52,7 @@ class ViLaMRPreTrainedModel(InstalledCodeMixin, PreTrainedModel):
         """Refuse an adapter that does not fit. Transformers only warns, and the model then answers as its base does."""
         report = super().load_adapter(*args, **kwargs)
         if report is not None and (report.missing_keys or report.unexpected_keys):
-            raise ValueError(
+            raise InputError(
                 f"The adapter does not fit this model, which has no place for {sorted(report.unexpected_keys)[:3]} "
                 f"and misses {sorted(report.missing_keys)[:3]} (three at most are shown). "
                 "Load it onto the model that it was tuned from."
@@ -151,7 +152,7 @@ class ViLaMRModel(ViLaMRPreTrainedModel):
             image_features = torch.cat(list(image_outputs.pooler_output))
         elif pixel_values is not None or tower_features is not None:
             image_outputs = self.get_image_features(pixel_values, tower_features, return_dict=True)
-            # With no views at all this still reaches the connector, which keeps a text-only rank in step.
+            # Even with no views the loss depends on the connector, so a text-only rank joins its gradient exchange.
             image_features = image_outputs.last_hidden_state.flatten(0, 1)
         if image_features is not None:
             placeholders = self.get_placeholder_mask(input_ids, inputs_embeds, image_features)

@@ -20,7 +20,7 @@ def build_vision_tower(config: ViLaMRConfig) -> PreTrainedModel:
 
 
 def init_bare_conv_parameters(module: nn.Module) -> None:
-    """Initialise what Transformers does not know of, and would leave as raw memory when a checkpoint lacks it."""
+    """Initialise timm's bare parameters, which Transformers leaves as raw memory when a checkpoint lacks them."""
     from timm.layers.grn import GlobalResponseNorm
     from timm.models.convnext import ConvNeXtBlock
 
