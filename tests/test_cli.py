@@ -147,7 +147,7 @@ def test_running_out_of_memory_is_one_line(monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of\nmemory.")
 
     monkeypatch.setattr(cli, "app", exhaust)
-    for process_wide in ("transformers", "huggingface_hub", "logging", "gc"):
+    for process_wide in ("transformers", "huggingface_hub", "logging", "warnings"):
         monkeypatch.setattr(cli, process_wide, mock.Mock())
     with pytest.raises(SystemExit, match=r"Error: CUDA out of memory\."):
         cli.main()

@@ -16,6 +16,7 @@ from transformers.image_utils import load_image as transformers_load_image
 from tests import tiny
 from tests.media_forms import SOURCES, STORED_AS, encoded, exif_of
 from transformers_vilamr import ViLaMRImageProcessor, media
+from transformers_vilamr.model import image_decoding, media_files
 
 
 def test_a_file_that_is_checked_again_is_decoded_again_only_if_it_changed(tmp_path, monkeypatch):
@@ -24,7 +25,7 @@ def test_a_file_that_is_checked_again_is_decoded_again_only_if_it_changed(tmp_pa
         tiny.image(size=size).save(path)
         assert media.check_image(path) == size[::-1]
         with monkeypatch.context() as patch:
-            patch.setattr(media.images, "_as_shown", lambda _: pytest.fail("It was decoded again."))
+            patch.setattr(image_decoding, "_as_shown", lambda _: pytest.fail("It was decoded again."))
             assert media.inspect_image(path.read_bytes()) == (media.content_key(path), size[::-1])
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(ValueError, match="image"):
@@ -97,7 +98,7 @@ def test_a_phone_photo_is_upright_and_the_same_in_every_form(tmp_path, file_form
 
 
 def test_heic_without_its_library_names_the_remedy(monkeypatch):
-    monkeypatch.setattr(media.images, "_FORMATS", ["JPEG"])
+    monkeypatch.setattr(image_decoding, "_FORMATS", ["JPEG"])
     with pytest.raises(ValueError, match="pip install pillow-heif"):
         media.load_image(b"\0\0\0\x18ftypheic" + bytes(100))
 
@@ -311,7 +312,7 @@ def test_fetch_follows_redirects_and_serves_the_processor(site):
 )
 def test_a_failed_download_is_named_without_its_secrets(site, monkeypatch, name, limits, message):
     for limit in limits.items():
-        monkeypatch.setattr(media.files, *limit)
+        monkeypatch.setattr(media_files, *limit)
     with pytest.raises(ValueError, match=f"/{name}' .*{message}") as error:
         media.fetch(f"{site}/{name}?key=secret")
     assert "secret" not in str(error.value)

@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tests import tiny
-from transformers_vilamr.building import named_model as loading
+from transformers_vilamr.checkpoints import loading
 from transformers_vilamr.cli import app
 from transformers_vilamr.training.recipes.run import run_recipe
 from transformers_vilamr.training.recipes.settings import read_recipe, to_arguments

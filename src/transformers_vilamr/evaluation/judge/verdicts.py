@@ -7,10 +7,9 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import logging
-lazy from transformers import PreTrainedModel, ProcessorMixin
 
 from ... import media
 from ...errors import InputError, row_name
@@ -21,6 +20,9 @@ from ...generation.requests import Completion, Request, RequestQueue
 from ...runs.fingerprints import digest
 from ...runs.journal import Journal, read_journal
 from .scores import JudgedRow, Judgement, summarize
+
+if TYPE_CHECKING:  # A dataclass evaluates its annotations, so a lazy import would load torch.
+    from transformers import PreTrainedModel, ProcessorMixin
 
 # The case is JSON, so no text in it can end its own field or start another.
 _PROMPT = """\
