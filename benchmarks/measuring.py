@@ -15,7 +15,7 @@ import datasets
 import torch
 import transformers
 
-from transformers_vilamr.runtime.devices import default_device
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @dataclasses.dataclass
@@ -27,7 +27,7 @@ class Measurement:
 
 @contextlib.contextmanager
 def measured() -> Iterator[Measurement]:
-    measurement, on_gpu = Measurement(), torch.cuda.is_available()
+    measurement, on_gpu = Measurement(), DEVICE.type == "cuda"
     if on_gpu:
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
@@ -45,7 +45,8 @@ def measured() -> Iterator[Measurement]:
 def in_own_process(job: Callable[..., Measurement], *arguments: Any) -> Measurement | None:
     """None if the job runs out of GPU memory."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["transformers_vilamr.training.trainer", "timm"])
+    # Preloading saves each job its imports. On a GPU some of them initialise CUDA, which does not survive a fork.
+    context.set_forkserver_preload(["transformers_vilamr.training.trainer", "timm"] if DEVICE.type == "cpu" else [])
     with ProcessPoolExecutor(1, mp_context=context) as pool:
         return pool.submit(_quietly, job, *arguments).result()
 
@@ -61,7 +62,6 @@ def _quietly(job: Callable[..., Measurement], *arguments: Any) -> Measurement | 
 
 
 def print_setting() -> None:
-    device = default_device()
-    name = torch.cuda.get_device_name() if device.type == "cuda" else torch.cpu.get_capabilities().get("cpu_name")
+    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else torch.cpu.get_capabilities().get("cpu_name")
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     print(f"{name}, {torch.get_num_threads()} threads, {versions}", file=sys.stderr)

@@ -3,7 +3,7 @@ How long a large report takes to write, and to open and filter in the Chromium o
 
     python benchmarks/report.py --rows 25000
 
-The rows are MMBench's questions with ViLaMR-13B's real replies, repeated, and crops of the reference photographs.
+The rows are random words, as many as in MMBench's questions and ViLaMR-13B's replies, about 600 made-up photographs.
 """
 
 import argparse
@@ -24,10 +24,10 @@ DRAWN = "new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve
 
 
 def write(path: Path, count: int) -> None:
-    real = workloads.released_questions(workloads.photo_crops(600, path.parent), 7)
+    distinct = workloads.questions(workloads.photo_files(600, path.parent), 7)
     rows = [
         row | {"id": number, "tags": {"category": number % 20}}
-        for number, row in enumerate(itertools.islice(itertools.cycle(real), count))
+        for number, row in enumerate(itertools.islice(itertools.cycle(distinct), count))
     ]
     replies = [{"id": row["id"], "text": f"{row['rationale']}\nANSWER: A"} for row in rows]
     run = score(rows, replies)
@@ -43,7 +43,7 @@ def browse(path: Path) -> None:
         steps = {
             "open": lambda: page.goto(path.as_uri()),
             "filter": lambda: page.select_option("select[name=outcome]", "wrong"),
-            "search": lambda: page.fill("input[name=search]", "magnetic force"),
+            "search": lambda: page.fill("input[name=search]", "blue table"),
         }
         for title, step in steps.items():
             with measured() as measurement:

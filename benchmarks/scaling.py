@@ -28,7 +28,7 @@ from transformers_vilamr.data.checking import check_examples
 
 def write_rows(folder: Path, count: int, rows_per_image: int) -> Path:
     Image.effect_noise((48, 48), 64).convert("RGB").save(buffer := io.BytesIO(), "JPEG")
-    texts = workloads.released_questions([folder] * 4000, 1)
+    texts = workloads.questions([folder] * 4000, 1)
     with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
         for index in range(count):
             name = f"{index // rows_per_image}.jpg"

@@ -131,9 +131,7 @@ class Inputs:
 
 
 def _write_images(shape: Shape, folder: Path) -> list[Path]:
-    """One enlarged photograph, with grain."""
-    with Image.open(workloads.DATA / "photos" / "coffee.jpg") as photo:
-        picture = Image.blend(photo.resize(shape.size), Image.effect_noise(shape.size, 64).convert("RGB"), 0.08)
+    picture = workloads.made_up_photo(0, shape.size)
     paths = [folder / f"{index}.{shape.suffix}" for index in range(shape.images)]
     file_format = Image.registered_extensions()[paths[0].suffix]
     picture.save(file := io.BytesIO(), file_format, **curation.SAVED_WITH[shape.suffix])

@@ -1,166 +1,201 @@
 """
 `ViLaMRTrainer` beside TRL's `SFTTrainer`: the same weights, rows, order, dtype and step size.
 
-    python benchmarks/training.py [WORK ...] [--paper-shape]
+    python benchmarks/training.py [WORKLOAD ...] [--model NAME | --paper-shape] [--dtype DTYPE] [--only-ours]
 
-The time runs from making the trainer to the end of `train`, so ours pays for its checks and its empty cache.
+The default is random weights, which need no download. The time runs from making the trainer to the end of `train`, so
+ours pays for its checks and its empty cache.
 """
 
 import argparse
 import dataclasses
 import tempfile
 from pathlib import Path
+from typing import Literal
 
 import datasets
-import torch
 import workloads
-from measuring import Measurement, in_own_process, measured, print_setting
+from measuring import DEVICE, Measurement, in_own_process, measured, print_setting
 from peft import LoraConfig
+from transformers import PreTrainedModel, ProcessorMixin
 from trl import SFTConfig, SFTTrainer
-from workloads import puzzlevqa
 
 import transformers_vilamr as vilamr
-from transformers_vilamr.chat.messages import to_training_messages
-from transformers_vilamr.data.record import to_record
-from transformers_vilamr.runtime.devices import default_device, has_fast_bfloat16
+
+TRL_DEFAULT_BATCH_SIZE = 8
 
 
 @dataclasses.dataclass
-class Work:
+class Workload:
     title: str
     model: str
     rows: list[dict]
-    trains: str = "lora"  # Or "all", or "connector".
+    trains: Literal["lora", "all", "connector"] = "lora"
     step_size: int = 4
     round_size: int | None = None
+    dtype: str = "bfloat16"
 
 
-def make_works(folder: Path, scale: int) -> dict[str, Work]:
-    crops = workloads.photo_crops(24 * scale, folder)
-    distinct = workloads.released_questions(crops, 1)
+def make_workloads(folder: Path, scale: int) -> dict[str, Workload]:
+    photos = workloads.photo_files(24 * scale, folder)
+    distinct, shared = workloads.questions(photos, 1), workloads.questions(photos[: 8 * scale], 3)
     # Three rounds of 20 rows see each of 16 images 3.75 times.
-    puzzles = puzzlevqa.as_training_rows(workloads.puzzles(16 * scale))
-    shared = workloads.released_questions(crops[: 8 * scale], 3)
+    captions, questions = workloads.puzzles(16 * scale, folder)
+    pools = [row | {"pool": "understanding"} for row in captions] + [row | {"pool": "reasoning"} for row in questions]
     return {
-        "rounds": Work("LoRA, three rounds of PuzzleVQA", "graft", puzzles, round_size=20 * scale),
-        "shared": Work("LoRA, 600 tokens an image, three questions each", "assembled", shared, step_size=3),
-        "distinct": Work("LoRA, one pass, every image different", "graft", distinct),
-        "full": Work("Full fine-tuning", "graft", distinct[: 16 * scale], trains="all"),
-        "stage1": Work("Stage I", "assembled", distinct[: 12 * scale], trains="connector"),
+        "rounds": Workload("LoRA, three rounds of puzzles", "default-shape", pools, round_size=20 * scale),
+        "shared": Workload("LoRA, 600 tokens an image, three questions each", "assembled-shape", shared, step_size=3),
+        "distinct": Workload("LoRA, one pass, every image different", "default-shape", distinct),
+        "full": Workload("Full fine-tuning", "default-shape", distinct[: 16 * scale], trains="all"),
+        "stage1": Workload("Stage I", "assembled-shape", distinct[: 12 * scale], trains="connector"),
     }
 
 
-def load(work: Work) -> tuple:
-    model, processor = workloads.load(work.model)
-    return model.float() if work.trains == "all" else model, processor
+def load(workload: Workload) -> tuple[PreTrainedModel, ProcessorMixin]:
+    """Weights that train are kept in float32, as mixed precision needs."""
+    return workloads.load(workload.model, "float32" if workload.trains == "all" else workload.dtype)
 
 
-def common_settings(work: Work, folder: str, batch_size: int) -> dict:
-    device = default_device()
+def common_settings(workload: Workload, folder: str, batch_size: int) -> dict:
     return {
         "output_dir": folder,
         "per_device_train_batch_size": batch_size,
-        "gradient_accumulation_steps": max(work.step_size // batch_size, 1),
+        "gradient_accumulation_steps": max(workload.step_size // batch_size, 1),
         "num_train_epochs": 1,
         "learning_rate": 1e-4,
-        "bf16": has_fast_bfloat16(device),
-        "use_cpu": device.type == "cpu",
+        "bf16": workload.dtype == "bfloat16",
+        "fp16": workload.dtype == "float16",
+        "use_cpu": DEVICE.type == "cpu",
         "save_strategy": "no",
         "disable_tqdm": True,
     }
 
 
-def run_ours(work: Work, batch_size: int) -> Measurement:
-    model, processor = load(work)
+def run_ours(workload: Workload, batch_size: int) -> Measurement:
+    """The result is the order in which the rows were trained."""
+    model, processor = load(workload)
     with tempfile.TemporaryDirectory() as folder, measured() as measurement:
         args = vilamr.ViLaMRTrainingConfig(
-            **common_settings(work, folder, batch_size),
-            round_size=work.round_size,
-            freeze_language_model=work.trains == "connector",
+            **common_settings(workload, folder, batch_size),
+            round_size=workload.round_size,
+            freeze_language_model=workload.trains == "connector",
             feature_cache_dir=f"{folder}/features",
         )
-        lora = LoraConfig(r=16, lora_alpha=32) if work.trains == "lora" else None
+        lora = LoraConfig(r=16, lora_alpha=32) if workload.trains == "lora" else None
         trainer = vilamr.ViLaMRTrainer(
-            model, args, train_dataset=work.rows, processing_class=processor, peft_config=lora
+            model, args, train_dataset=workload.rows, processing_class=processor, peft_config=lora
         )
         trainer.train()
     measurement.result = list(trainer.schedule.sampler)
     return measurement
 
 
-def run_trl(work: Work, order: list[int], batch_size: int, checkpointing: bool, attention: str = "sdpa") -> Measurement:
-    model, processor = load(work)
+def run_trl(
+    workload: Workload, order: list[int], batch_size: int, checkpointing: bool = False, attention: str = "sdpa"
+) -> Measurement:
+    """The result is `order`."""
+    model, processor = load(workload)
     model.set_attn_implementation({"text_config": attention})
     model.model.vision_tower.requires_grad_(False)
     model.model.conv_tower.requires_grad_(False)
-    if work.trains == "connector":
+    if workload.trains == "connector":
         model.requires_grad_(False).model.connector.requires_grad_(True)
     lora = LoraConfig(r=16, lora_alpha=32, target_modules=r".*language_model.*_proj", modules_to_save=["connector"])
-    rows = datasets.Dataset.from_list([as_trl_row(work.rows[index]) for index in order])
+    rows = datasets.Dataset.from_list([as_trl_row(workload.rows[index]) for index in order])
     rows = rows.cast_column("images", datasets.List(datasets.Image()))
     with tempfile.TemporaryDirectory() as folder, measured() as measurement:
         args = SFTConfig(
-            **common_settings(work, folder, batch_size),
+            **common_settings(workload, folder, batch_size),
             activation_checkpointing=checkpointing,
             train_sampling_strategy="sequential",
             max_length=None,
         )
-        lora = lora if work.trains == "lora" else None
+        lora = lora if workload.trains == "lora" else None
         SFTTrainer(model, args, train_dataset=rows, processing_class=processor, peft_config=lora).train()
+    measurement.result = order
     return measurement
 
 
 def as_trl_row(row: dict) -> dict:
-    record = to_record(row, 0)
-    user, reply = (
-        {"role": message["role"], "content": message["content"][-1]["text"]}
-        for message in to_training_messages(record, vilamr.Prompts())
-    )
-    return {"images": record["images"], "prompt": [user], "completion": [reply]}
+    reply = row["answer"]
+    if "rationale" in row:
+        reply = row["rationale"] + vilamr.Prompts().answer_prefix + row["choices"]["ABCD".index(reply)]
+    return {
+        "images": [str(image) for image in row["images"]],
+        "prompt": [{"role": "user", "content": workloads.question_text(row, reason=True)}],
+        "completion": [{"role": "assistant", "content": reply}],
+    }
 
 
-def compare(work: Work) -> str:
-    """TRL gets its best batch size and attention, tried on the first steps. Ours gets no more than that memory."""
-    sizes = [size for size in range(1, work.step_size + 1) if work.step_size % size == 0]
-    ours = in_own_process(run_ours, work, work.step_size)
-    order, trial_rows = ours.result, 2 * work.step_size
-    trials = {size: in_own_process(run_trl, work, order[:trial_rows], size, False) for size in sizes}
-    best = min((size for size in sizes if trials[size]), key=lambda size: trials[size].seconds)
-    eager = in_own_process(run_trl, work, order[:trial_rows], best, False, "eager")
-    attention = "eager" if eager and eager.seconds < trials[best].seconds else "sdpa"
-    tuned = in_own_process(run_trl, work, order, best, False, attention)
-    batch_size = work.step_size
-    while ours.peak_gb > tuned.peak_gb and batch_size > best:
-        batch_size = sizes[sizes.index(batch_size) - 1]
-        ours = in_own_process(run_ours, work, batch_size)
-    # Its time for a row does not depend on the number of rows.
-    default_rows = order[: max(8, len(order) // 4 // 8 * 8)]
-    default = in_own_process(run_trl, work, default_rows, 8, True)
+def seconds_per_row(measurement: Measurement) -> float:
+    return measurement.seconds / len(measurement.result)
 
-    def cell(measurement: Measurement, rows: int, batch: int) -> str:
-        return f"{measurement.seconds / rows:.3f} s, {measurement.peak_gb:.1f} GB, batch {batch}"
 
-    ratios = tuned.seconds / ours.seconds, default.seconds / len(default_rows) * len(order) / ours.seconds
-    cells = cell(ours, len(order), batch_size), cell(tuned, len(order), best), cell(default, len(default_rows), 8)
-    return f"| {work.title} | {len(order)} | {' | '.join(cells)} | {ratios[0]:.2f}x | {ratios[1]:.2f}x |"
+def cell(measurement: Measurement | None, batch_size: int) -> str:
+    if measurement is None:
+        return "out of memory"
+    return f"{seconds_per_row(measurement):.4f} s, {measurement.peak_gb:.1f} GB, batch {batch_size}"
+
+
+def tune_trl(workload: Workload, order: list[int], batch_sizes: list[int]) -> tuple[int, str]:
+    """TRL's fastest batch size and attention, tried on the first two steps. One batch size alone is not tuned."""
+    if len(batch_sizes) == 1:
+        return batch_sizes[0], "sdpa"
+
+    def seconds(batch_size: int, attention: str) -> float:
+        trial = in_own_process(run_trl, workload, order[: 2 * workload.step_size], batch_size, False, attention)
+        return trial.seconds if trial else float("inf")
+
+    sdpa_seconds, best = min((seconds(size, "sdpa"), size) for size in batch_sizes)
+    return best, "eager" if seconds(best, "eager") < sdpa_seconds else "sdpa"
+
+
+def compare(workload: Workload, batch_sizes: list[int]) -> list[str]:
+    """Ours takes the largest batch size at which it needs no more memory than tuned TRL."""
+    larger_first = iter(sorted(batch_sizes, reverse=True))
+    for our_size in larger_first:
+        if ours := in_own_process(run_ours, workload, our_size):
+            break
+    else:
+        return [cell(None, our_size), "", "", "", ""]
+    order = ours.result
+    trl_size, attention = tune_trl(workload, order, batch_sizes)
+    tuned = in_own_process(run_trl, workload, order, trl_size, False, attention)
+    while tuned and ours.peak_gb > tuned.peak_gb and our_size > trl_size:
+        our_size = next(larger_first)
+        ours = in_own_process(run_ours, workload, our_size)
+    # Default TRL is slow, so it is timed on about a quarter of the rows.
+    default_rows = max(len(order) // 4 // TRL_DEFAULT_BATCH_SIZE, 1) * TRL_DEFAULT_BATCH_SIZE
+    default = in_own_process(run_trl, workload, order[:default_rows], TRL_DEFAULT_BATCH_SIZE, True)
+    ratios = [f"{seconds_per_row(trl) / seconds_per_row(ours):.2f}x" if trl else "" for trl in (tuned, default)]
+    return [cell(ours, our_size), cell(tuned, trl_size), cell(default, TRL_DEFAULT_BATCH_SIZE), *ratios]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("works", nargs="*", help="rounds, shared, distinct, full or stage1; by default all")
+    parser.add_argument(
+        "workloads", nargs="*", choices=["rounds", "shared", "distinct", "full", "stage1"], help="or all"
+    )
+    workloads.add_model_arguments(parser)
     parser.add_argument("--scale", type=int, default=1, help="multiplies the number of rows")
-    parser.add_argument("--paper-shape", action="store_true", help="the 13B model with random weights, on a GPU")
+    parser.add_argument("--batch-size", type=int, help="rows a batch and a step for both sides, in place of a search")
     arguments = parser.parse_args()
-    if arguments.paper_shape and not torch.cuda.is_available():
-        parser.error("--paper-shape needs a GPU of 80 GB")
     print_setting()
-    print("| Work | Rows | Ours, a row | Tuned TRL | Default TRL | Against tuned | Against default |")
-    print("|---|---|---|---|---|---|---|")
+    columns = ["Ours, a row", "Tuned TRL", "Default TRL", "Against tuned", "Against default"]
+    columns = columns[:1] * arguments.repeats if arguments.only_ours else columns
+    print(f"| Workload | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
     with tempfile.TemporaryDirectory() as folder:
-        works = make_works(Path(folder), arguments.scale)
-        for name in arguments.works or works:
-            model = workloads.PAPER_SHAPE if arguments.paper_shape else works[name].model
-            print(compare(dataclasses.replace(works[name], model=model)), flush=True)
+        by_name = make_workloads(Path(folder), arguments.scale)
+        for name in arguments.workloads or by_name:
+            workload = by_name[name]
+            workload.dtype, workload.model = arguments.dtype, arguments.model or workload.model
+            step_size = workload.step_size = arguments.batch_size or workload.step_size
+            if arguments.only_ours:
+                cells = [cell(in_own_process(run_ours, workload, step_size), step_size) for _ in columns]
+            else:
+                divisors = [size for size in range(1, step_size + 1) if step_size % size == 0]
+                cells = compare(workload, [step_size] if arguments.batch_size else divisors)
+            print(f"| {workload.title} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
