@@ -10,6 +10,7 @@ import torch
 
 import transformers_vilamr as vilamr
 from tests import tiny
+from transformers_vilamr.runtime.devices import default_device
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -44,17 +45,25 @@ def stock_models(tmp_path_factory):
 
 
 @pytest.fixture
-def assembled(parts):
-    """A fresh (model, processor) that is saved nowhere. An image takes 2 + 16 tokens."""
-    torch.manual_seed(0)
-    return vilamr.assemble(
-        parts.language_model, parts.vision_tower, parts.conv_tower, num_prefix_tokens=2, dtype=torch.float32
-    )
+def device(request):
+    """Where the test's models are: on the GPU, if there is one and the test is marked as an equivalence."""
+    return default_device() if request.node.get_closest_marker("equivalence") else torch.device("cpu")
 
 
 @pytest.fixture
-def grafted(parts):
-    return vilamr.graft(parts.smolvlm, parts.conv_tower, dtype=torch.float32)
+def assembled(parts, device):
+    """A fresh (model, processor) that is saved nowhere. An image takes 2 + 16 tokens."""
+    torch.manual_seed(0)
+    model, processor = vilamr.assemble(
+        parts.language_model, parts.vision_tower, parts.conv_tower, num_prefix_tokens=2, dtype=torch.float32
+    )
+    return model.to(device), processor
+
+
+@pytest.fixture
+def grafted(parts, device):
+    model, processor = vilamr.graft(parts.smolvlm, parts.conv_tower, dtype=torch.float32)
+    return model.to(device), processor
 
 
 @pytest.fixture

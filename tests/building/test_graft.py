@@ -4,40 +4,60 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import transformers_vilamr as vilamr
 from tests import tiny
+from transformers_vilamr.runtime.devices import default_device
 
 SIZES = [(40, 30), (31, 97), (101, 50), (64, 64), (200, 3)]
 
 
 def assert_equals_donor(donor, model, processor, images, **donor_options):
     donor_model = AutoModelForImageTextToText.from_pretrained(donor, dtype=torch.float32)
+    device = default_device()
+    model, donor_model = model.to(device), donor_model.to(device)
     donor_processor = AutoProcessor.from_pretrained(donor)
     for conversation in [*(tiny.chat("What is it?", image) for image in images), tiny.chat("And?", *images[:2])]:
         theirs, ours = tiny.encode(donor_processor, conversation, **donor_options), tiny.encode(processor, conversation)
         assert torch.equal(ours.input_ids, theirs.input_ids)
         with torch.no_grad():
-            torch.testing.assert_close(model(**ours).logits, donor_model(**theirs).logits, atol=1e-4, rtol=0)
+            logits = model(**ours.to(device)).logits, donor_model(**theirs.to(device)).logits
+        torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
 
 
 def images():
     return [tiny.image(seed, size) for seed, size in enumerate(SIZES)]
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("options", [{}, {"use_gate": False}, {"conv_feature_norm": False}])
 def test_smolvlm_graft_equals_its_donor(parts, options):
     model, processor = vilamr.graft(parts.smolvlm, parts.conv_tower, dtype=torch.float32, **options)
     assert_equals_donor(parts.smolvlm, model, processor, images(), do_image_splitting=False)
 
 
+@pytest.mark.equivalence
 def test_tiled_smolvlm_graft_equals_its_donor_at_the_default_resolution(parts):
     model, processor = vilamr.graft(parts.smolvlm, parts.conv_tower, max_tiles=4, dtype=torch.float32)
     assert_equals_donor(parts.smolvlm, model, processor, images())
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("pad", [False, True])
 def test_llava_graft_equals_its_donor(parts, tmp_path, pad):
     donor = tiny.llava(tmp_path, pad=pad)
     model, processor = vilamr.graft(donor, parts.conv_tower, dtype=torch.float32)
     assert_equals_donor(donor, model, processor, images())
+
+
+@pytest.mark.equivalence
+@pytest.mark.parametrize("family", ["smolvlm", "llava"])
+def test_in_bfloat16_a_graft_is_as_close_to_float32_as_its_donor(parts, device, family):
+    donor, chat = getattr(parts, family), tiny.chat("What is it?", tiny.image())
+    model, processor = vilamr.graft(donor, parts.conv_tower, dtype=torch.bfloat16)
+    donor_processor = AutoProcessor.from_pretrained(donor, do_image_splitting=False)
+    exact, rounded = (
+        tiny.logits(AutoModelForImageTextToText.from_pretrained(donor, dtype=dtype).to(device), donor_processor, chat)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert (tiny.logits(model.to(device), processor, chat) - exact).norm() < 2 * (rounded - exact).norm()
 
 
 def test_real_smolvlm_graft_equals_its_donor(shared_data):

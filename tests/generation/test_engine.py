@@ -15,6 +15,8 @@ from transformers_vilamr.generation.engine.scheduler import Engine
 from transformers_vilamr.generation.plain import PlainBackend
 from transformers_vilamr.runtime.devices import default_device
 
+pytestmark = pytest.mark.equivalence
+
 LIMITS = {"max_new_tokens": 12, "max_description_tokens": 10}
 STRATEGIES = ["direct", "cot", "cod", "cod+cot"]
 
@@ -228,3 +230,34 @@ def test_stop_strings_end_each_row_by_itself(assembled):
     replies = assert_equals_plain_generate(model, processor, "direct", stop_strings=stop)
     assert [reply.finish_reason for reply in replies] == ["stop" if stop in each.text else "length" for each in whole]
     assert replies[0].new_tokens < max(reply.new_tokens for reply in replies)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("family", ["vilamr", "qwen2_5_vl"])
+def test_in_half_precision_logits_are_as_close_to_float32_as_plain_calls_are(
+    checkpoint, stock_models, device, engine_only, family, dtype
+):
+    folder = checkpoint if family == "vilamr" else stock_models(family)
+    processor, limits = AutoProcessor.from_pretrained(folder), {"max_new_tokens": 3, "max_description_tokens": 3}
+    [word] = processor.tokenizer.encode(" square")
+
+    def every_steps_logits(dtype, run):
+        model, logits = AutoModelForMultimodalLM.from_pretrained(folder, dtype=dtype).to(device), []
+        # Rounding may change a choice, and the texts would then part. So only one token is allowed.
+        model.generation_config.suppress_tokens = sorted(set(range(model.lm_head.out_features)) - {word})
+        model.lm_head.register_forward_hook(lambda _, args, output: logits.append(output.flatten(0, -2).clone()))
+        run(model)
+        return torch.cat(logits).float()
+
+    def one_by_one(model):
+        for row in mixed_examples():
+            plain_reply(model, processor, row, "cod", **limits)
+
+    def batched(model):
+        vilamr.generate(model, processor, mixed_examples(), "cod", **limits)
+
+    exact = every_steps_logits(torch.float32, one_by_one)
+    # The engine takes its steps in another order, so each is compared with the nearest.
+    ours, plain = (torch.cdist(exact, every_steps_logits(dtype, run)).amin(1) for run in (batched, one_by_one))
+    assert 0 < ours.mean() < 2 * plain.mean()
+    assert ours.max() < 4 * plain.max()

@@ -3,14 +3,14 @@ import torch
 from torch.nn import functional as F
 
 from transformers_vilamr.generation.engine.cache import CachedAttention, KeyValueCache, Span
-from transformers_vilamr.runtime.devices import default_device
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
 @pytest.mark.parametrize("new_tokens", [(1, 1, 1), (1, 9, 3)])
-def test_a_step_of_uneven_rows_equals_causal_attention_over_each_row(dtype, tolerance, new_tokens):
+def test_a_step_of_uneven_rows_equals_causal_attention_over_each_row(device, dtype, tolerance, new_tokens):
     torch.manual_seed(0)
-    device, cache, prompts = default_device(), KeyValueCache(), (20, 5, 11)
+    cache, prompts = KeyValueCache(), (20, 5, 11)
     rows = [
         [torch.randn(1, heads, prompt + new, 16).to(device, dtype) for heads in (6, 2, 2)]
         for prompt, new in zip(prompts, new_tokens, strict=True)

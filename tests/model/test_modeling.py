@@ -63,6 +63,7 @@ def test_token_merge_joins_neighbouring_cells():
     assert merged.tolist() == [[[0, 1, 4, 5], [2, 3, 6, 7], [8, 9, 12, 13], [10, 11, 14, 15]]]
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("max_tiles", [1, 4])
 def test_batch_with_none_one_and_several_images_equals_each_row_alone(assembled, max_tiles):
     model, processor = assembled
@@ -72,14 +73,15 @@ def test_batch_with_none_one_and_several_images_equals_each_row_alone(assembled,
         tiny.chat("Hello"),
         tiny.chat("And these?", tiny.image(1, (90, 30)), tiny.image(2), tiny.image(3, (20, 64))),
     ]
-    inputs = tiny.encode(processor, chats, padding=True, padding_side="right")
+    inputs = tiny.encode(processor, chats, padding=True, padding_side="right").to(model.device)
     for logits, mask, chat in zip(model(**inputs).logits, inputs.attention_mask, chats, strict=True):
-        torch.testing.assert_close(logits[mask == 1], tiny.logits(model, processor, chat)[0], atol=1e-4, rtol=0)
+        torch.testing.assert_close(logits[mask == 1].cpu(), tiny.logits(model, processor, chat)[0], atol=1e-4, rtol=0)
 
 
+@pytest.mark.equivalence
 def test_every_way_to_give_an_image_agrees(assembled):
     model, processor = assembled
-    inputs = tiny.encode(processor, tiny.chat("Hello", tiny.image(0), tiny.image(1)))
+    inputs = tiny.encode(processor, tiny.chat("Hello", tiny.image(0), tiny.image(1))).to(model.device)
     expected = model(**inputs).logits
     ids, pixels = inputs.input_ids, inputs.pixel_values
     for arguments in (

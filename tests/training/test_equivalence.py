@@ -12,6 +12,8 @@ from transformers_vilamr.building.named_model import load_pretrained
 from transformers_vilamr.chat.messages import media_parts
 from transformers_vilamr.media import load_image
 
+pytestmark = pytest.mark.equivalence
+
 ALL_ROWS = list(range(12))
 
 
@@ -135,6 +137,19 @@ def test_in_bfloat16_the_shortcuts_are_as_close_to_float32_as_the_plain_path(ass
     exact = flat_gradients()
     packed, plain = ((flat_gradients(bf16=True, pack_rows=packs) - exact).norm() for packs in (True, False))
     assert 0 < packed < 2 * plain
+
+
+@pytest.mark.parametrize("has_images", [True, False])
+def test_in_a_bfloat16_model_cached_equals_live(checkpoint, tmp_path, has_images):
+    model, processor = load_pretrained(checkpoint, dtype=torch.bfloat16)
+    trainer = make_trainer(model, processor, tmp_path, peft_config=active_lora(), bf16=True)
+    with trainer.accelerator.autocast():
+        live, cached = (loss_and_gradients(trainer, [ALL_ROWS if has_images else [11]]) for _ in range(2))
+    assert len(list(trainer.data_collator.cache.directory.glob("*.features"))) == 5 * has_images
+    torch.testing.assert_close(cached[0], live[0])
+    # A GPU adds up a shared token's gradients in no fixed order.
+    live, cached = (torch.cat([gradient.flatten() for gradient in run[1].values()]) for run in (live, cached))
+    assert (cached - live).norm() < 0.02 * live.norm()
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen3_vl"])

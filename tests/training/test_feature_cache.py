@@ -48,6 +48,7 @@ def test_an_interrupted_write_is_never_read(tmp_path, monkeypatch):
     assert cache.get("a") is cache.get("b") is None
 
 
+@pytest.mark.equivalence
 def test_other_weights_preprocessing_or_content_miss_the_cache(assembled, tmp_path):
     model, processor = assembled
     tiny.image(0).save(path := tmp_path / "a.png")

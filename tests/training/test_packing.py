@@ -7,8 +7,9 @@ from torch.nn import functional as F
 from transformers_vilamr.training.batches.packing import pack
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("seed", range(50))
-def test_any_pack_holds_each_row_whole_and_attends_as_the_rows_do_alone(seed):
+def test_any_pack_holds_each_row_whole_and_attends_as_the_rows_do_alone(device, seed):
     generator = random.Random(seed)
     keys = [generator.choice([None, "a", "b"]) for _ in range(generator.randint(1, 7))]
     # With two kinds of token, rows are often equal, or the start of one another.
@@ -25,7 +26,7 @@ def test_any_pack_holds_each_row_whole_and_attends_as_the_rows_do_alone(seed):
             assert torch.isin(places, packed.places[other]).any() == may_share
 
     torch.manual_seed(seed)
-    query, key, value = (torch.randn(1, heads, packed.length, 8) for heads in (4, 2, 2))
+    query, key, value = (torch.randn(1, heads, packed.length, 8).to(device) for heads in (4, 2, 2))
     output = packed.attention.to(query.device)(0, query, key, value, None, 0.0)
     for places in packed.places:
         alone = [states[:, :, places] for states in (query, key, value)]

@@ -1,4 +1,5 @@
 import collections
+import itertools
 import json
 
 import pytest
@@ -188,11 +189,14 @@ class StopAt(TrainerCallback):
         control.should_training_stop = control.should_save = state.global_step == self.step
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("pools", [True, False])
-def test_resumed_in_the_second_round_or_epoch_equals_unbroken(parts, tmp_path, pools, workers):
+@pytest.mark.equivalence
+@pytest.mark.parametrize(
+    ("pools", "workers", "dtype"),
+    [*itertools.product([True, False], [0, 2], ["float32"]), (True, 0, "bfloat16")],
+)
+def test_resumed_in_the_second_round_or_epoch_equals_unbroken(parts, tmp_path, pools, workers, dtype):
     def run(name, callbacks=(), resume=None):
-        model, processor = vilamr.graft(parts.smolvlm, parts.conv_tower, dtype=torch.float32)
+        model, processor = vilamr.graft(parts.smolvlm, parts.conv_tower, dtype=dtype)
         settings = {"round_size": 12} if pools else {"curriculum": False, "num_train_epochs": 3}
         trainer = make_trainer(
             model,
@@ -202,6 +206,7 @@ def test_resumed_in_the_second_round_or_epoch_equals_unbroken(parts, tmp_path, p
             LoraConfig(lora_dropout=0.1),
             {"callbacks": list(callbacks)},
             dataloader_num_workers=workers,
+            bf16=dtype == "bfloat16",
             **settings,
         )
         trainer.train(resume_from_checkpoint=resume)
