@@ -5,7 +5,9 @@ from types import SimpleNamespace
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+import numpy as np
 import pytest
+import soundfile
 import torch
 
 import transformers_vilamr as vilamr
@@ -20,9 +22,20 @@ torch.backends.cudnn.allow_tf32 = False
 
 @pytest.fixture(scope="session")
 def shared_data():
+    """Third parties' data, which the repository does not hold. Only tests of that data may take this fixture."""
     if not SHARED_DATA.is_dir():
-        pytest.skip("The reference data in ../shared/data is absent.")
+        pytest.skip("This test reads third parties' data from ../shared/data, which is absent.")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """Ten 8 kHz WAV files, each a chord of its own pitch and length."""
+    paths = [tmp_path_factory.mktemp("clip") / f"{number}.wav" for number in range(10)]
+    for number, path in enumerate(paths):
+        phase = 2 * np.pi * (150 + 110 * number) * np.arange(2400 + 300 * number) / 8000
+        soundfile.write(path, 0.4 * np.sin(phase) + 0.2 * np.sin(3 * phase), 8000)
+    return paths
 
 
 @pytest.fixture(scope="session")

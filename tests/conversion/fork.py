@@ -1,4 +1,4 @@
-"""Releases in the layouts of the authors' fork, made from the reference checkpoints."""
+"""Releases in the layouts of the authors' fork, made from one full checkpoint."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ from conversion.research_checkpoint.convert import convert
 VIT = "model.vision_tower.vision_tower."
 CONVNEXT = "model.convnext_xxl.visual.trunk."
 CONNECTOR = "model.mm_projector."
+IMAGE_ID = -200  # Where the fork splices in the image's features.
 
 
 def read_weights(folder):
@@ -39,7 +40,7 @@ def writable_copy(source, folder, ignore=()):
 
 
 class Reference:
-    """One folder of the reference data, and variants of it under `scratch`."""
+    """A full checkpoint with its CLIP and its expected outputs, and variants of it under `scratch`."""
 
     def __init__(self, folder, scratch):
         self.folder, self.scratch = folder, scratch

@@ -6,49 +6,32 @@ import json
 
 import numpy as np
 import pytest
-import sentencepiece
 import torch
 from datasets import Dataset
 from PIL import Image
 from safetensors.torch import load_file
-from tokenizers import Tokenizer
 from transformers import AutoModel, AutoProcessor
-from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+from transformers.image_utils import OPENAI_CLIP_STD
 from trl import SFTConfig, SFTTrainer
 
 import transformers_vilamr as vilamr
 from tests import tiny
+from tests.conversion.fork import IMAGE_ID, Reference
+from tests.conversion.made_up import LLAMA3_OPENING, fork_ids, fork_pixels
 from transformers_vilamr.chat.encoder import ChatTokenizer
 from transformers_vilamr.chat.messages import to_messages, to_training_messages
 from transformers_vilamr.data.record import to_record
 
 ONE_PIXEL_LEVEL = 1.01 / 255 / min(OPENAI_CLIP_STD)
-
-
-def fork_pixels(image):
-    side = max(image.size)
-    square = Image.new("RGB", (side, side), tuple(int(255 * mean) for mean in OPENAI_CLIP_MEAN))
-    square.paste(image.convert("RGB"), ((side - image.width) // 2, (side - image.height) // 2))
-    pixels = np.asarray(square.resize((336, 336), Image.Resampling.BICUBIC)) / 255
-    return torch.tensor((pixels - OPENAI_CLIP_MEAN) / OPENAI_CLIP_STD).permute(2, 0, 1)[None].float()
-
-
-def fork_ids(reference, prompt):
-    """Each side of an image tokenised alone, by the checkpoint's own files."""
-    if reference.folder.name == "llama3":
-        tokenizer = Tokenizer.from_file(str(reference.checkpoint / "tokenizer.json"))
-        sides = [tokenizer.encode(side, add_special_tokens=False).ids for side in prompt.split("<image>")]
-        return [token for side in sides for token in (-200, *side)][1:]
-    pieces = sentencepiece.SentencePieceProcessor(str(reference.checkpoint / "tokenizer.model"))
-    return [pieces.bos_id(), *[token for side in prompt.split("<image>") for token in (-200, *pieces.encode(side))][1:]]
+TURNS = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Yes?"), ("user", "Bye"), ("assistant", "Bye.")]
 
 
 def with_placeholders(ids, processor, length=600):
-    return [new for token in ids for new in ([processor.image_token_id] * length if token == -200 else [token])]
+    return [new for token in ids for new in ([processor.image_token_id] * length if token == IMAGE_ID else [token])]
 
 
 @torch.no_grad()
-def test_ids_features_and_logits_are_the_authors(converted):
+def assert_gives_the_expected_outputs(converted):
     model, processor = converted.load()
     expected = load_file(converted.folder / "expected.safetensors")
     for index, case in enumerate(converted.cases):
@@ -64,6 +47,14 @@ def test_ids_features_and_logits_are_the_authors(converted):
         features = model.get_image_features(pixels).pooler_output[0]
         torch.testing.assert_close(features, expected[f"{index}.image_features"], atol=1e-4, rtol=0)
         torch.testing.assert_close(model(**inputs).logits[0, -16:, :-1], logits, atol=1e-4, rtol=0)
+
+
+def test_ids_features_and_logits_are_those_of_the_forks_method(converted):
+    assert_gives_the_expected_outputs(converted)
+
+
+def test_ids_features_and_logits_are_the_authors(authors_converted):
+    assert_gives_the_expected_outputs(authors_converted)
 
 
 @pytest.mark.parametrize("size", [(101, 50), (50, 101)])
@@ -90,8 +81,8 @@ def test_the_added_token_is_never_generated(converted):
 
 
 @pytest.mark.parametrize("benchmark", ["gd_vcr", "geoqa", "mm_bench", "wemath"])
-def test_prompts_are_the_released_ones(converted, shared_data, benchmark):
-    folder = shared_data / "released-predictions" / benchmark
+def test_prompts_are_the_released_ones(authors_converted, shared_data, benchmark):
+    converted, folder = authors_converted, shared_data / "released-predictions" / benchmark
     questions = json.loads(gzip.decompress((folder / "questions.json.gz").read_bytes()))
     predictions = [
         json.loads(line) for line in gzip.decompress((folder / "predictions.jsonl.gz").read_bytes()).splitlines()
@@ -114,7 +105,9 @@ def test_prompts_are_the_released_ones(converted, shared_data, benchmark):
         else:
             assert text == released
         if index % 100 == 0:
-            assert chat.tokenize(text) == with_placeholders(fork_ids(converted, released), processor, length=1)
+            assert chat.tokenize(text) == with_placeholders(
+                fork_ids(converted.checkpoint, released), processor, length=1
+            )
 
 
 def test_generate_answers_the_released_prompt_by_default(converted):
@@ -124,7 +117,7 @@ def test_generate_answers_the_released_prompt_by_default(converted):
     [reply] = vilamr.generate(model, processor, [example], max_new_tokens=8)
 
     instruction = vilamr.Prompts.from_processor(processor).reason_choice
-    ids = fork_ids(converted, case["prompt"].replace(case["question"], f"{case['question']}\n{instruction}"))
+    ids = fork_ids(converted.checkpoint, case["prompt"].replace(case["question"], f"{case['question']}\n{instruction}"))
     input_ids = torch.tensor([with_placeholders(ids, processor)])
     pixel_values = processor.image_processor(image, return_tensors="pt").pixel_values
     output = model.generate(input_ids, pixel_values=pixel_values, max_new_tokens=8)[0, input_ids.shape[1] :]
@@ -147,14 +140,22 @@ def test_string_content_and_rendering_first_give_the_same_ids(converted):
 
 def test_several_turns_and_a_system_prompt(converted):
     processor = AutoProcessor.from_pretrained(converted.output)
-    turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Yes?"), ("user", "Bye"), ("assistant", "Bye.")]
-    text = processor.apply_chat_template([{"role": role, "content": content} for role, content in turns])
+    text = processor.apply_chat_template([{"role": role, "content": content} for role, content in TURNS])
     if converted.folder.name == "vicuna":
         assert text == "<s> Be brief. USER: Hi ASSISTANT: Yes?</s>USER: Bye ASSISTANT: Bye.</s>"
     else:
-        llama_template = json.loads((converted.checkpoint / "tokenizer_config.json").read_text())["chat_template"]
-        messages = [{"role": role, "content": content} for role, content in turns]
-        assert text == processor.tokenizer.apply_chat_template(messages, chat_template=llama_template, tokenize=False)
+        later = [f"<|start_header_id|>{role}<|end_header_id|>\n\n{content}<|eot_id|>" for role, content in TURNS[1:]]
+        assert text == f"{LLAMA3_OPENING}Be brief.<|eot_id|>{''.join(later)}"
+
+
+def test_several_turns_are_written_as_by_llama_3s_own_template(shared_data, made_up_release, tmp_path):
+    reference = Reference(made_up_release("llama3"), tmp_path)
+    reference.convert()
+    processor = AutoProcessor.from_pretrained(reference.output)
+    settings = json.loads((shared_data / "research-checkpoint/llama3/checkpoint/tokenizer_config.json").read_text())
+    messages = [{"role": role, "content": content} for role, content in TURNS]
+    theirs = processor.tokenizer.apply_chat_template(messages, chat_template=settings["chat_template"], tokenize=False)
+    assert processor.apply_chat_template(messages) == theirs
 
 
 def test_trl_supervises_the_replies_and_their_stop_tokens(converted, tmp_path):

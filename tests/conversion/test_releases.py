@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import sentencepiece
 import torch
 import transformers as hf
 from peft import LoraConfig, get_peft_model
@@ -15,7 +16,17 @@ from safetensors.torch import load_file, save_file
 from conversion.research_checkpoint import convert as convert_module
 from conversion.research_checkpoint.keys import rename_key
 from conversion.research_checkpoint.towers import find_conv_tower
-from tests.conversion.fork import CONNECTOR, CONVNEXT, VIT, edit_json, only, read_weights, without, writable_copy
+from tests.conversion.fork import (
+    CONNECTOR,
+    CONVNEXT,
+    VIT,
+    Reference,
+    edit_json,
+    only,
+    read_weights,
+    without,
+    writable_copy,
+)
 
 SCRIPT = Path(__file__).parents[2] / "conversion" / "convert_research_checkpoint.py"
 VIT_QUERY = "encoder.layers.0.self_attn.q_proj.weight"
@@ -65,6 +76,12 @@ def test_the_papers_conv_tower_is_known_offline(name):
     assert (tower.name, tower.architecture) == ("timm/convnext_xxlarge.clip_laion2b_soup", "convnext_xxlarge")
 
 
+def test_the_authors_stage_one_connector_converts(shared_data, tmp_path):
+    reference = Reference(shared_data / "research-checkpoint" / "vicuna", tmp_path)
+    reference.convert(reference.folder / "stage1", language_model=reference.base_model(), **reference.tower_releases())
+    assert_same_as_plain_conversion(reference)
+
+
 def test_every_tensor_is_used_or_listed(converted):
     [(source, report)] = json.loads((converted.output / "conversion_report.json").read_text()).items()
     assert source == "checkpoint"
@@ -91,7 +108,8 @@ def test_towers_come_from_their_releases_if_the_checkpoint_has_none(vicuna):
 def test_stage_one_connector_with_its_base(vicuna):
     vicuna.convert(vicuna.folder / "stage1", language_model=vicuna.base_model(), **vicuna.tower_releases())
     assert_same_as_plain_conversion(vicuna)
-    assert vicuna.load()[1].tokenizer.tokenize("A chat") == ["▁A", "▁c", "hat"]
+    pieces = sentencepiece.SentencePieceProcessor(str(vicuna.checkpoint / "tokenizer.model"))
+    assert vicuna.load()[1].tokenizer.tokenize("A chat") == pieces.encode("A chat", out_type=str)
 
 
 def test_stage_one_connector_replaces_the_one_in_its_base(vicuna):

@@ -179,7 +179,7 @@ def test_audio_that_the_model_would_cut_is_refused(stock_models):
         )
 
 
-def test_different_spoken_digits_give_different_logits(stock_models, shared_data):
+def test_different_clips_give_different_logits(stock_models, clips):
     folder = stock_models("qwen2_audio")
     model, processor, logits = (
         AutoModelForMultimodalLM.from_pretrained(folder),
@@ -187,7 +187,7 @@ def test_different_spoken_digits_give_different_logits(stock_models, shared_data
         [],
     )
     model.lm_head.register_forward_hook(lambda _, args, output: logits.append(output[0, -1]))
-    for clip in sorted((shared_data / "spoken-digits").glob("*.wav")):
+    for clip in clips:
         vilamr.generate(
             model, processor, [{"audio": clip, "question": "Which?"}], max_new_tokens=1, max_description_tokens=1
         )

@@ -65,13 +65,12 @@ def test_stock_models_equal_plain_generate(stock_models, engine_only, family, st
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_audio_equals_plain_generate(stock_models, shared_data, engine_only, strategy):
+def test_audio_equals_plain_generate(stock_models, clips, engine_only, strategy):
     folder = stock_models("qwen2_audio")
     model, processor = (
         stopping_early(AutoModelForMultimodalLM.from_pretrained(folder)),
         AutoProcessor.from_pretrained(folder),
     )
-    clips = sorted((shared_data / "spoken-digits").glob("*.wav"))
     examples = [{"audios": [clip], "question": "Which digit?"} for clip in clips]
     examples += [
         {"question": "No sound?"},
