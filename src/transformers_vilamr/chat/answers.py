@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..data.cells import LETTERS
 
 # "Answer:", "the final answer is", "the correct option is:", a heading "Answer", and their like.
-# The lookahead only saves time.
+# The lookahead for the first letter changes no match. It only makes the search faster.
 _CUE = re.compile(
     r"\b(?=[abcr])(?<!wrong )(?<!incorrect )(?<!if the )"
     r"(?:answer(?: to (?:the|this) question)?|(?:correct|right|best) (?:option|choice))[*_\" ]{0,6}"
@@ -44,13 +44,13 @@ _ENDORSEMENT = re.compile(
 )
 _VERB = re.compile(r"\b(?:is|are|would be|(?P<deduces>(?:should|must) be)) (?=(?P<rest>(?:(?:an?|the) )?(?P<bare>.*)))")
 _CONCLUDING = re.compile(r"(?:so|thus|therefore|hence|in conclusion)\b")
-# With these, a clause does not assert what it names.
+# Words of negation or doubt. A clause that holds one does not commit to the option that it names.
 _DOUBT = re.compile(
     r"\b(?:not|cannot|never|neither|nor|none|nothing|un(?:likely|clear|sure|certain|able)|impossible|doubt\w*|hard to"
     r"|if|whether|unless|assum\w+|suppos\w+|maybe|perhaps|possibl[ey]|may|might|guess\w*)\b|n['\u2019]t\b",
     re.IGNORECASE,
 )
-# Without a label or a letter, a sentence must not even hedge, deny or report.
+# Words that hedge, deny or quote. A conclusion with no answer label and no letter counts only if it has none of them.
 _HEDGE = re.compile(
     r"\b(?:no|or|either|but|could|probably|likely|seems?|false|wrong|incorrect|asks?|asked|asking|question is"
     r"|says?|claims?|need to|let|decide|determine|check)\b|\A(?:which|what|why|how)\b"
@@ -61,7 +61,7 @@ _LISTED_OPTION = re.compile(r"^\W{0,3}(?:Option )?[A-Z][.):]", re.MULTILINE)
 _TEXT_THEN_LETTER = re.compile(r"(?P<text>.+) \((?:option )?(?P<letter>[A-Z])\)\.?")
 _SENTENCE_BREAK = re.compile(r"[.!?]\s+\S|\n")
 _QUOTES = "\"'\u201c\u201d"
-# No answer is this long, and the bound keeps the time linear in the reply.
+# Only this many characters after a cue are read, which keeps the time linear in the length of the reply.
 _LONGEST_ANSWER = 1000
 
 
@@ -98,7 +98,7 @@ def extract_answer(text: str, *, reasoned: bool) -> str | None:
     labels = [cue for cue in cues if cue["label"] or cue["late_label"]]
     if boxed := _BOXED.findall(text):
         return boxed[-1].strip()
-    # In a direct reply, only a cue that opens it is no part of the answer.
+    # A direct reply is itself the answer, so only a cue at its very start, such as "Answer:", is removed.
     if stated := (labels or cues) if reasoned else [cue for cue in cues[:1] if _OPENING.fullmatch(text[: cue.start()])]:
         is_doubted = not stated[-1]["label"] and _is_doubted(text, stated[-1].start())
         return None if is_doubted else text[stated[-1].end() :].strip("*_ \n") or None

@@ -73,12 +73,8 @@ def summarize(judge: str, rows: Sequence[JudgedRow]) -> Judgement:
 
 def _score(name: str, parts: list[_Part]) -> JudgeScore:
     rows = [row for pooled, _ in parts for row in pooled]
-    counts = JudgeScore(
-        name=name,
-        total=len(rows),
-        failed=sum(row.failure is not None for row in rows),
-        description_tokens_per_second=_tokens_per_second(rows),
-    )
+    failed, density = sum(row.failure is not None for row in rows), _tokens_per_second(rows)
+    counts = JudgeScore(name=name, total=len(rows), failed=failed, description_tokens_per_second=density)
     parts = [([row for row in pooled if row.failure is None], weight) for pooled, weight in parts]
     if not all(pooled for pooled, _ in parts):
         return counts
@@ -104,12 +100,10 @@ def _interval(parts: list[_Part], reference: float, ratio: float) -> tuple[float
     """The delta method for a ratio of weighted means."""
     if any(len(pooled) < 2 for pooled, _ in parts):
         return None
-    spread = sum(
-        weight**2
-        * variance(fmean(row.reply_marks) - ratio * fmean(row.reference_marks) for row in pooled)
-        / len(pooled)
-        for pooled, weight in parts
-    )
+    spread = 0.0
+    for pooled, weight in parts:
+        residuals = [fmean(row.reply_marks) - ratio * fmean(row.reference_marks) for row in pooled]
+        spread += weight**2 * variance(residuals) / len(pooled)
     margin = _Z_95 * math.sqrt(spread) / reference
     return 100 * max(ratio - margin, 0), 100 * (ratio + margin)
 

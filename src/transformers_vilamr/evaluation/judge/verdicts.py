@@ -71,7 +71,7 @@ class Judge:
 
 @dataclasses.dataclass(frozen=True)
 class _Case:
-    """One row in one order. The key stands for the judge and the whole prompt, so a verdict fits nothing else."""
+    """One row, with its answers in one order. The key is a digest of the judge and the prompt, for reusing verdicts."""
 
     key: str
     row_name: str
@@ -79,7 +79,7 @@ class _Case:
 
 
 def check_judgeable(records: Rows) -> None:
-    """Refuse rows that give the judge nothing to go by."""
+    """Refuse rows that lack the reference answer or the clip's annotation."""
     for position, record in enumerate(records):
         name = row_name(position, record["id"])
         if record["answer"] is None:
@@ -102,16 +102,15 @@ def judge_replies(
     """
     check_judgeable(records)
     identity = model_settings(judge.model, judge.processor)
-    rows: list[tuple[JudgedRow, list[_Case]]] = []
-    counts = description_tokens or [0] * len(texts)
-    for position, (record, text, tokens) in enumerate(zip(records, texts, counts, strict=True)):
+    cases: list[list[_Case]] = []
+    for position, (record, text) in enumerate(zip(records, texts, strict=True)):
         prompts = [_prompt(record, record["answer"], text), _prompt(record, text, record["answer"])]
-        name = row_name(position, record["id"])
-        orders = [_Case(digest([identity, prompt]), name, prompt) for prompt in prompts]
-        rows.append((_unmarked_row(record, tokens), orders))
+        cases.append(
+            [_Case(digest([identity, prompt]), row_name(position, record["id"]), prompt) for prompt in prompts]
+        )
 
     entries = {entry.get("key"): entry for entry in read_journal(journal_path) if _marks(entry)}
-    if missing := {case.key: case for _, orders in rows for case in orders if case.key not in entries}:
+    if missing := {case.key: case for orders in cases for case in orders if case.key not in entries}:
         progress = logging.tqdm(total=len(missing), desc="Judging", delay=5, leave=False)
         with Journal(journal_path) as journal, progress:
 
@@ -122,7 +121,9 @@ def judge_replies(
                 return []
 
             _ask(judge, missing.values(), keep)
-    return summarize(judge.name, [_marked(row, [entries[case.key] for case in orders]) for row, orders in rows])
+    verdicts = ([entries[case.key] for case in orders] for orders in cases)
+    counts = description_tokens or [0] * len(texts)
+    return summarize(judge.name, list(map(_judged_row, records, verdicts, counts, strict=True)))
 
 
 def read_verdict(text: str) -> tuple[int, int] | None:
@@ -168,25 +169,20 @@ def _marks(entry: Mapping[str, Any]) -> tuple[int, int] | None:
     return read_verdict(str(entry.get("verdict")))
 
 
-def _unmarked_row(record: Mapping[str, Any], description_tokens: int) -> JudgedRow:
+def _judged_row(record: Mapping[str, Any], entries: list[dict[str, Any]], description_tokens: int) -> JudgedRow:
     seconds = None
     if description_tokens and not record["images"]:
         with contextlib.suppress(ValueError):  # Replies can be judged without their clips.
             seconds = sum(len(samples) / rate for samples, rate in map(media.read_audio, record["audios"])) or None
+    # Judges favour the first or the second answer, so a row counts only with a verdict in both orders.
+    straight, swapped = map(_marks, entries)
     return JudgedRow(
         id=record["id"],
         group=record["tags"].get("category") or "All",
         task=record["tags"].get("task") or "",
+        reference_marks=(straight[0], swapped[1]) if straight and swapped else (),
+        reply_marks=(straight[1], swapped[0]) if straight and swapped else (),
+        failure=next((entry["failure"] for entry in entries if "failure" in entry), None),
         description_tokens=description_tokens,
         audio_seconds=seconds,
     )
-
-
-def _marked(row: JudgedRow, entries: list[dict[str, Any]]) -> JudgedRow:
-    straight, swapped = map(_marks, entries)
-    if straight and swapped:
-        return dataclasses.replace(
-            row, reference_marks=(straight[0], swapped[1]), reply_marks=(straight[1], swapped[0])
-        )
-    # One order alone carries the judge's liking for a place, so it is no score.
-    return dataclasses.replace(row, failure=next(entry["failure"] for entry in entries if "failure" in entry))

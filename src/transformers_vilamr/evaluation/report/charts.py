@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from ..results import Breakdowns, Classes, Difference, Estimate
 
-_MOST_LINES = 40
-_MOST_CLASSES = 24
+_MAX_LINES = 40
+_MAX_CLASSES = 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Chart:
     high: float
 
     def position(self, value: float) -> float:
-        """In percent of the axis."""
+        """Where a value lies on the axis, in percent of its length."""
         return round(100 * (min(max(value, self.low), self.high) - self.low) / (self.high - self.low), 2)
 
 
@@ -43,7 +43,7 @@ def breakdown_charts(breakdowns: Sequence[Breakdowns]) -> list[Chart]:
 
 
 def difference_charts(differences: Sequence[Difference]) -> list[Chart]:
-    """They share one axis, with zero in the middle."""
+    """Charts of paired differences. They share one axis, with zero in the middle."""
     overall = _chart("overall", [difference.figures for difference in differences])
     by_tag = breakdown_charts([difference.breakdowns for difference in differences])
     charts = [chart for chart in (overall, *by_tag) if chart.lines]
@@ -55,11 +55,11 @@ def difference_charts(differences: Sequence[Difference]) -> list[Chart]:
 
 def confusion_matrix(classes: Classes) -> Matrix:
     confusion = classes.confusion
-    shown = _largest({name: sum(answers.values()) for name, answers in confusion.items()}, _MOST_CLASSES)
-    others: collections.Counter[str] = collections.Counter()
+    shown = _largest({name: sum(answers.values()) for name, answers in confusion.items()}, _MAX_CLASSES)
+    others = collections.Counter[str]()
     for name in shown:
         others.update({answer: count for answer, count in confusion[name].items() if answer not in shown})
-    columns = shown + _largest(others, max(_MOST_CLASSES - len(shown), 2))
+    columns = shown + _largest(others, max(_MAX_CLASSES - len(shown), 2))
     rows = {name: [confusion[name].get(column, 0) for column in columns] for name in shown}
     rest = {name: sum(confusion[name].values()) - sum(counts) for name, counts in rows.items()}
     return Matrix(columns, rows, rest if any(rest.values()) else {}, len(confusion) - len(shown))
@@ -67,11 +67,11 @@ def confusion_matrix(classes: Classes) -> Matrix:
 
 def _chart(title: str, series: Sequence[Mapping[str, Estimate]]) -> Chart:
     totals = {label: estimate.total for estimates in series for label, estimate in estimates.items()}
-    lines = {label: [estimates.get(label) for estimates in series] for label in _largest(totals, _MOST_LINES)}
+    lines = {label: [estimates.get(label) for estimates in series] for label in _largest(totals, _MAX_LINES)}
     return Chart(title, lines, len(totals) - len(lines), 0, 100)
 
 
 def _largest(sizes: Mapping[str, int], count: int) -> list[str]:
-    """In the order in which they came."""
+    """The `count` names with the largest sizes, in their original order."""
     kept = set(sorted(sizes, key=lambda name: -sizes[name])[:count])
     return [name for name in sizes if name in kept]

@@ -19,6 +19,7 @@ from .charts import breakdown_charts, confusion_matrix, difference_charts
 from .thumbnails import make_thumbnails
 
 _PAGE_SIZE = 20
+_PREDICTION_FIELDS = ("text", "description", "strategy", "new_tokens", "finish_reason", "error")
 
 
 def write_report(
@@ -71,40 +72,31 @@ def _columns(runs: Sequence[ScoredRun]) -> dict[str, Any]:
     rows = runs[0].rows
     tag_names = dict.fromkeys(name for row in rows for name in row.tags)
     return {
-        "id": [row.id for row in rows],
-        "context": [row.context for row in rows],
-        "question": [row.question for row in rows],
-        "choices": [row.choices for row in rows],
-        "gold": [row.gold for row in rows],
+        **_by_field(rows, "id", "context", "question", "choices", "gold"),
         "tags": [{"name": name, "values": [row.tags.get(name) for row in rows]} for name in tag_names],
         "runs": [
-            {
-                "name": run.name,
-                "verdict": _verdicts(run),
-                "answer": [row.answer for row in run.rows],
-                "score": [row.score for row in run.rows],
-                "text": [row.prediction.text for row in run.rows],
-                "description": [row.prediction.description for row in run.rows],
-                "strategy": [row.prediction.strategy for row in run.rows],
-                "tokens": [row.prediction.new_tokens for row in run.rows],
-                "finishReason": [row.prediction.finish_reason for row in run.rows],
-                "error": [row.prediction.error for row in run.rows],
-            }
+            {"name": run.name, "verdict": _verdicts(run)}
+            | _by_field(run.rows, "answer", "score")
+            | _by_field([row.prediction for row in run.rows], *_PREDICTION_FIELDS)
             for run in runs
         ],
     }
 
 
+def _by_field(rows: Sequence[object], *fields: str) -> dict[str, list[Any]]:
+    return {field: [getattr(row, field) for row in rows] for field in fields}
+
+
 def _verdicts(run: ScoredRun) -> list[dict[str, Any]] | None:
     if run.judgement is None:
         return None
-    verdicts: dict[str, dict[str, Any]] = {
-        row.id: {"failure": row.failure}
+    by_id = {row.id: row for row in run.judgement.rows}
+    return [
+        {"failure": row.failure}
         if row.failure
         else {"reply": fmean(row.reply_marks), "reference": fmean(row.reference_marks)}
-        for row in run.judgement.rows
-    }
-    return [verdicts[row.id] for row in run.rows]
+        for row in (by_id[scored.id] for scored in run.rows)
+    ]
 
 
 def _settings_table(runs: Sequence[ScoredRun]) -> dict[str, list[str]]:

@@ -15,8 +15,8 @@ from ..results import Comparison, Estimate, ScoredRow, ScoredRun
 from ..scoring.rows import JUDGE
 
 # Longer tables are in `scores.json` and the report.
-_MOST_LINES = 32
-_MOST_MATRIX_COLUMNS = 8
+_MAX_LINES = 32
+_MAX_MATRIX_COLUMNS = 8
 
 
 def tables(result: ScoredRun | Comparison) -> Iterator[RenderableType]:
@@ -35,15 +35,14 @@ def _run(run: ScoredRun) -> Iterator[RenderableType]:
     scores = run.scores
     if run.judgement:
         yield _judgement(run.judgement)
-        return
-    if not scores.figures:
+    if run.judgement or not scores.figures:
         return
     for tag, estimates in scores.breakdowns.items():
-        if len(estimates) <= _MOST_LINES:
+        if len(estimates) <= _MAX_LINES:
             yield _estimates(tag, str(scores.headline), estimates)
-    if (classes := scores.classes) and len(classes.recall) <= _MOST_LINES:
+    if (classes := scores.classes) and len(classes.recall) <= _MAX_LINES:
         given = sorted({name for counts in classes.confusion.values() for name in counts})
-        given = given if len(given) <= _MOST_MATRIX_COLUMNS else []
+        given = given if len(given) <= _MAX_MATRIX_COLUMNS else []
         lines = [
             [name, f"{recall.value:.1f}", recall.total, *(classes.confusion[name].get(other, 0) for other in given)]
             for name, recall in classes.recall.items()
@@ -59,7 +58,7 @@ def _comparison(comparison: Comparison) -> Iterator[RenderableType]:
     runs, differences = comparison.runs, comparison.differences
     baseline = runs[0]
     for tag, estimates in baseline.scores.breakdowns.items():
-        if len(estimates) <= _MOST_LINES:
+        if len(estimates) <= _MAX_LINES:
             changes = [difference.breakdowns.get(tag, {}) for difference in differences]
             lines = [
                 [label, estimate.total, f"{estimate.value:.1f}", *(_change(one.get(label)) for one in changes)]
@@ -148,10 +147,8 @@ def _number(value: float | None, decimals: int = 1) -> str:
 
 
 def _table(headers: Sequence[str], lines: Iterable[Sequence[object]]) -> Table:
-    columns = [
-        Column(_text(header), justify="right" if position else "left", overflow="fold")
-        for position, header in enumerate(headers)
-    ]
+    columns = [Column(_text(header), justify="right", overflow="fold") for header in headers]
+    columns[0].justify = "left"
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for line in lines:
         table.add_row(*map(_text, line))
@@ -159,5 +156,5 @@ def _table(headers: Sequence[str], lines: Iterable[Sequence[object]]) -> Table:
 
 
 def _text(value: object) -> Text:
-    """Users' text is neither rich's markup nor a terminal's control codes."""
+    """Users' text as plain text, so that neither rich's markup nor terminal control codes in it take effect."""
     return Text("".join(letter if letter.isprintable() else " " for letter in str(value)))

@@ -12,8 +12,8 @@ from ... import media
 from ..results import ScoredRun
 
 _EDGE = 320
-_MOST_ROWS = 500
-_MOST_IMAGES_IN_A_ROW = 8
+_MAX_ROWS = 500
+_MAX_IMAGES_IN_A_ROW = 8
 _THREADS = 4
 _SHARE_OF_THE_RUN = 0.02
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.1, 1.0
@@ -46,8 +46,8 @@ def make_thumbnails(runs: Sequence[ScoredRun], page_size: int, seconds: float | 
         if time.monotonic() >= deadline:
             return None
         sources = examples[position]["images"] or []
-        extra = len(sources) - _MOST_IMAGES_IN_A_ROW
-        return [*map(_thumbnail, sources[:_MOST_IMAGES_IN_A_ROW]), *[f"{extra} more"] * (extra > 0)]
+        extra = len(sources) - _MAX_IMAGES_IN_A_ROW
+        return [*map(_thumbnail, sources[:_MAX_IMAGES_IN_A_ROW]), *[f"{extra} more"] * (extra > 0)]
 
     with ThreadPoolExecutor(_THREADS) as pool:
         seen = {row: made for row, made in zip(positions, pool.map(of_row, positions), strict=True) if made is not None}
@@ -75,7 +75,7 @@ def _in_order_of_need(runs: Sequence[ScoredRun], page_size: int) -> list[int]:
         kinds.setdefault(outcome, []).append(position)
     in_turn = (position for turn in itertools.zip_longest(*kinds.values()) for position in turn if position is not None)
     first_page = range(min(page_size, len(runs[0].rows)))
-    return list(dict.fromkeys([*first_page, *itertools.islice(in_turn, _MOST_ROWS)]))[:_MOST_ROWS]
+    return list(dict.fromkeys([*first_page, *itertools.islice(in_turn, _MAX_ROWS)]))[:_MAX_ROWS]
 
 
 def _thumbnail(source: media.MediaSource) -> bytes | str:
@@ -85,7 +85,6 @@ def _thumbnail(source: media.MediaSource) -> bytes | str:
         return "Image missing or unreadable"
     scale = min(_EDGE / max(image.size), 1)
     image = image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)), reducing_gap=1.5)
-    image.info = {}  # Pillow would copy a comment.
-    file = io.BytesIO()
-    image.save(file, format="JPEG", quality=75)
+    image.info = {}  # Pillow would otherwise copy a comment in the image's metadata to the thumbnail.
+    image.save(file := io.BytesIO(), format="JPEG", quality=75)
     return file.getvalue()

@@ -11,12 +11,12 @@ Unit = list[int]
 Estimator = Callable[[Sequence[Observation]], Estimate]
 
 _VCR_TASKS = ("Q->A", "QA->R")
-# A tag with more values is a note on each row, not a category.
-_MOST_CATEGORIES = 100
+# A tag with more distinct values than this is free text, so scores are not broken down by it.
+_MAX_CATEGORIES = 100
 
 
 def figure_units(rows: Sequence[ScoredRow], judged: bool) -> dict[str, list[Unit]]:
-    """What each figure is a mean over. The last is the headline."""
+    """For each figure, the units that it averages. The last figure is the headline."""
     singles = [[position] for position in range(len(rows))]
     if judged:
         return {"mark": singles}
@@ -55,5 +55,5 @@ def estimate_figures(
     return figures, {
         tag: {label: estimator(observations) for label, observations in sorted(by_label.items())}
         for tag, by_label in by_tag.items()
-        if len(by_label) <= _MOST_CATEGORIES and min(map(len, by_label.values())) < len(headline)
+        if len(by_label) <= _MAX_CATEGORIES and min(map(len, by_label.values())) < len(headline)
     }

@@ -6,22 +6,22 @@ from statistics import NormalDist
 
 from ..results import Estimate
 
-# A cluster's name, and a value.
+# The name of the cluster that a row belongs to, and the row's value.
 Observation = tuple[str, float]
 
 _Z = NormalDist().inv_cdf(0.975)
 
 
 def mean_score(observations: Sequence[Observation]) -> Estimate:
-    """Wilson's interval for values from 0 to 1, at the sample size that their spread between clusters is worth."""
+    """Wilson's interval for values from 0 to 1, at the effective sample size of clustered data."""
     clusters, count = _clusters(observations), len(observations)
     mean = math.fsum(value for _, value in observations) / count
     size: float = len(clusters)
     spread = sum((value - mean) ** 2 for _, value in observations)
     if spread > 1e-12 and size > 1:
-        few_clusters = size / (size - 1) * (count - 1) / count
-        # Clusters that happen to agree with each other are no reason for a narrower interval.
-        size = mean * (1 - mean) * count**2 / max(spread, few_clusters * _spread(clusters, mean))
+        small_sample_correction = size / (size - 1) * (count - 1) / count
+        # The maximum keeps the interval at least as wide as it would be for independent rows.
+        size = mean * (1 - mean) * count**2 / max(spread, small_sample_correction * _spread(clusters, mean))
     centre = (mean * size + _Z**2 / 2) / (size + _Z**2)
     margin = _Z * math.sqrt(size * mean * (1 - mean) + _Z**2 / 4) / (size + _Z**2)
     return _estimate(mean, max(centre - margin, 0), min(centre + margin, 1), count)
@@ -43,7 +43,7 @@ def mean_difference(observations: Sequence[Observation]) -> Estimate:
 
 
 def _clusters(observations: Sequence[Observation]) -> list[tuple[float, float]]:
-    """The sum and the size of each."""
+    """The sum of the values in each cluster, and their number."""
     clusters: dict[str, tuple[float, float]] = {}
     for name, value in observations:
         total, size = clusters.get(name, (0, 0))

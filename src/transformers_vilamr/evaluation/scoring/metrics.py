@@ -18,7 +18,7 @@ _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:e[+-]?\
 # A digit after a letter or a caret belongs to a name or a unit, as in cm^2.
 _NUMBER = re.compile(rf"(?<![a-z\d^])(?<!\^{{)(?<!\d\.)(-?{_DECIMAL})(?: ?/ ?({_DECIMAL}))?", re.ASCII)
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}")
-# With these, the digits are not the value.
+# Symbols and words that change what the digits mean, as in "2 million" or "less than 5".
 _NOT_PLAIN = re.compile(
     r"[\u221a\u03c0\u00bc-\u00be\u2150-\u215e]|sqrt|\bpi\b|\d ?(?:[\^\u00b2\u00b3]|pi\b)|\dk\b"
     r"|\b(?:hundred|thousand|[mb]illion|trillion|minus|negative|half|not|or|than|at least|at most)\b|[<>\u2264\u2265]"
@@ -39,7 +39,7 @@ def numeric_match(answer: str, reference: str, *, absolute: float = 0.0, relativ
         raise InputError(f"its answer {reference!r:.60} is not one plain number. Correct it, or use another metric.")
     if (given := read_number(answer)) is None:
         return None
-    # The slack keeps 0.31 within 0.01 of 0.3 in binary.
+    # The last term absorbs floating-point error, so that 0.31 is within 0.01 of 0.3.
     return float(abs(given - expected) <= max(absolute, relative * abs(expected)) + 1e-12 * abs(expected))
 
 
@@ -56,7 +56,7 @@ def mmmu_match(answer: str, reference: str) -> float:
     if _MMMU_NUMBER.fullmatch(reference):
         numbers = [number for text in conclusions for number in _MMMU_NUMBER.findall(text)]
         return float(round(_to_float(reference), 2) in {round(_to_float(number), 2) for number in numbers})
-    if len(reference) == 1:  # It would be in most words.
+    if len(reference) == 1:  # A single character must stand alone, or it would match inside other words.
         return float(any(re.search(rf"(?<!\w){re.escape(reference)}(?!\w)", text) for text in conclusions))
     return float(any(reference in text for text in conclusions))
 
@@ -74,9 +74,8 @@ def load_metric(metric: str | Metric) -> Metric:
     if place == "numeric":
         if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?%?", name):
             raise InputError(f"'{name}' is not a tolerance. Write numeric:0.01, or numeric:5% for a relative one.")
-        if name.endswith("%"):
-            return functools.partial(numeric_match, relative=float(name[:-1]) / 100)
-        return functools.partial(numeric_match, absolute=float(name))
+        tolerance = {"relative": float(name[:-1]) / 100} if name.endswith("%") else {"absolute": float(name)}
+        return functools.partial(numeric_match, **tolerance)
     if not place:
         raise InputError(f"'{metric}' is not a metric. Choose {', '.join(METRICS)}, numeric:0.01 or FILE.py:FUNCTION.")
     return load_function(metric)

@@ -26,16 +26,14 @@ def score_answer(answer: str, record: Mapping[str, Any], metric: Metric) -> floa
     """From 0 to 1, against the best of the record's right answers. None if the metric cannot read the answer."""
     references = [record["answer"], *record["accepted"]]
     if record["choices"]:
-        return float(answer == record["answer"] or _is_accepted(answer, record))
+        return float(answer in references or record["choices"][LETTERS.index(answer)] in record["accepted"])
     try:
         scores = [score for reference in references if (score := metric(answer, reference)) is not None]
     except ValueError as error:
         raise InputError(f"The row with id '{record['id']}': {error}") from error
     for score in scores:
         if not isinstance(score, numbers.Real | np.bool_) or not 0 <= float(score) <= 1:
-            raise InputError(
-                f"The metric gave {score!r:.60} for id '{record['id']}'. It must give a number from 0 to 1."
-            )
+            raise InputError(f"The metric gave {score!r:.60} for id '{record['id']}', not a number from 0 to 1.")
     return float(max(scores)) if scores else None
 
 
@@ -66,8 +64,7 @@ def summarize(rows: Sequence[ScoredRow], metric_name: str) -> Scores:
     judged = metric_name == JUDGE
     figures, breakdowns = estimate_figures(rows, judged, lambda unit: unit_score(rows, unit), mean_score)
     classes, baseline = (None, None) if judged else summarize_classes(rows)
-    predictions = [row.prediction for row in rows]
-    replies = [prediction for prediction in predictions if prediction.error is None]
+    replies = [row.prediction for row in rows if row.prediction.error is None]
 
     def known(field: str) -> list[float]:
         return [value for reply in replies if (value := getattr(reply, field)) is not None]
@@ -77,7 +74,7 @@ def summarize(rows: Sequence[ScoredRow], metric_name: str) -> Scores:
         accuracy=figures[ACCURACY].value if ACCURACY in figures else None,
         total=len(rows),
         unparsed=sum(row.answer is None for row in rows),
-        failed=len(predictions) - len(replies),
+        failed=len(rows) - len(replies),
         cut_off=sum(reply.finish_reason == "length" for reply in replies),
         unscored=sum(row.score is None for row in rows),
         metric=metric_name,
@@ -104,7 +101,3 @@ def _answer_in(prediction: Prediction, choices: list[str]) -> str | None:
     # Another tool's reply may or may not reason. An open one that states no final answer is itself the answer.
     stated = read_answer(prediction.text, choices, reasoned=True)
     return stated if stated or choices else prediction.text.strip() or None
-
-
-def _is_accepted(letter: str, record: Mapping[str, Any]) -> bool:
-    return letter in record["accepted"] or record["choices"][LETTERS.index(letter)] in record["accepted"]

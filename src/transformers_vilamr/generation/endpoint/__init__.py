@@ -13,7 +13,7 @@ from ...errors import InputError
 TokenCapField = Literal["max_completion_tokens", "max_tokens"]
 
 _DEFAULT_KEY_VARIABLE = "VILAMR_API_KEY"
-# Reading a response depends on these being ours.
+# `extra_body` may not set these, because the code that reads a response relies on the values that we send.
 _RESERVED_FIELDS = {"model", "messages", "stream", "n", *get_args(TokenCapField)}
 
 
@@ -35,7 +35,7 @@ class EndpointFatalError(EndpointError):
 
 
 class EndpointInternalError(EndpointFatalError):
-    """HTTP 500, which a broken server gives, but also a sound one that trips over one prompt."""
+    """HTTP 500. The server may be broken, or it may have failed on this prompt only."""
 
 
 class EndpointRowError(EndpointError):

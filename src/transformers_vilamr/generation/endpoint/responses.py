@@ -1,8 +1,8 @@
-"""Reading a server's response: a completion, or an error of the right kind. Nothing in it is taken on trust."""
+"""Reading a server's response: a validated completion, or an error that stops one row or the whole run."""
 
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AliasPath, BaseModel, Field, ValidationError
 from transformers import logging
 
 from ..requests import Completion, FinishReason, Request
@@ -17,45 +17,29 @@ _ROW_STATUSES = (400, 413, 422)
 _LONGEST_QUOTE = 300
 
 
-class _Message(BaseModel):
-    content: str | None = None
-    refusal: str | None = None
-
-
 class _Token(BaseModel):
     token: str
     logprob: float
 
 
-class _Logprobs(BaseModel):
-    content: list[_Token] | None = None
-
-
-class _Choice(BaseModel):
-    message: _Message | None = None
+class _Choice(BaseModel, validate_by_name=True):
+    content: str | None = Field(None, validation_alias=AliasPath("message", "content"))
+    refusal: str | None = Field(None, validation_alias=AliasPath("message", "refusal"))
+    tokens: list[_Token] | None = Field(None, validation_alias=AliasPath("logprobs", "content"))
     finish_reason: str | None = None
-    logprobs: _Logprobs | None = None
     error: Any = None
 
 
-class _Usage(BaseModel):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-
-
-class Response(BaseModel):
-    """The part of a chat completion that is used. The `openai` client checks none of it."""
+class Response(BaseModel, validate_by_name=True):
+    """The fields of a chat completion that we read. The `openai` client validates none of them."""
 
     choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage | None = None
-
-    @property
-    def prompt_tokens(self) -> int | None:
-        return self.usage.prompt_tokens if self.usage else None
+    prompt_tokens: int | None = Field(None, validation_alias=AliasPath("usage", "prompt_tokens"))
+    completion_tokens: int | None = Field(None, validation_alias=AliasPath("usage", "completion_tokens"))
 
 
 def to_response(status: int, body: Any, key: str | None) -> Response:
-    """`body` is the decoded JSON, or the text if it is none."""
+    """`body` is the decoded JSON, or the raw text if the response is not JSON."""
     if status != 200 or (isinstance(body, dict) and body.get("error")):
         raise _to_error(status, body, key)
     try:
@@ -65,22 +49,19 @@ def to_response(status: int, body: Any, key: str | None) -> Response:
     choice = response.choices[0]
     if choice.error:
         raise _to_error(status, choice.error, key)
-    if choice.message and choice.message.refusal:
-        raise EndpointRowError(f"the model refused. {_quote(choice.message.refusal, key)}")
+    if choice.refusal:
+        raise EndpointRowError(f"the model refused. {_quote(choice.refusal, key)}")
     if choice.finish_reason == "content_filter":
         raise EndpointRowError("the endpoint's content filter blocked the reply.")
     if choice.finish_reason not in ("stop", "length"):
-        raise EndpointRowError(
-            f"the reply did not end normally. {_quote(f'finish_reason={choice.finish_reason}', key)}"
-        )
+        raise EndpointRowError(f"the reply did not end normally. {_quote(choice.finish_reason, key)}")
     return response
 
 
 def to_completion(response: Response, turn: Request) -> Completion:
     choice = response.choices[0]
-    text = ((choice.message and choice.message.content) or "").strip()
-    tokens = (choice.logprobs and choice.logprobs.content) or []
-    num_tokens = (response.usage and response.usage.completion_tokens) or len(tokens)
+    text, tokens = (choice.content or "").strip(), choice.tokens or []
+    num_tokens = response.completion_tokens or len(tokens)
     # Some servers say "stop" at the cap, or one token past it if they count a stop token.
     is_cut_off = choice.finish_reason == "length" or num_tokens - turn.max_new_tokens in (0, 1)
     finish_reason: FinishReason = "length" if is_cut_off else "stop"
