@@ -19,17 +19,17 @@ from transformers_vilamr import ViLaMRImageProcessor, media
 from transformers_vilamr.model import image_decoding, media_files
 
 
-def test_a_file_that_is_checked_again_is_decoded_again_only_if_it_changed(tmp_path, monkeypatch):
-    path = tmp_path / "photo.webp"
-    for size in [(40, 30), (20, 50)]:
-        tiny.image(size=size).save(path)
-        assert media.check_image(path) == size[::-1]
-        with monkeypatch.context() as patch:
-            patch.setattr(image_decoding, "_as_shown", lambda _: pytest.fail("It was decoded again."))
-            assert media.inspect_image(path.read_bytes()) == (media.content_key(path), size[::-1])
-    path.write_bytes(path.read_bytes()[:-20])
-    with pytest.raises(ValueError, match="image"):
-        media.check_image(path)
+def inspect_image(source):
+    return media.inspect("image", source)
+
+
+def test_a_medium_gives_only_the_content_that_was_checked(tmp_path):
+    tiny.image(1).save(path := tmp_path / "photo.webp")
+    medium = inspect_image(path)
+    assert medium.read() == path.read_bytes()
+    tiny.image(2).save(path)
+    with pytest.raises(ValueError, match=r"photo\.webp' has changed"):
+        medium.read()
 
 
 @pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP"])
@@ -37,7 +37,7 @@ def test_a_file_that_is_checked_again_is_decoded_again_only_if_it_changed(tmp_pa
 def test_checked_size_is_the_decoded_size(file_format, orientation):
     content = encoded(tiny.image(size=(40, 30)), file_format, exif=exif_of(orientation))
     assert (
-        media.check_image(content)
+        inspect_image(content).size
         == media.load_image(content).size[::-1]
         == ((40, 30) if orientation > 4 else (30, 40))
     )
@@ -49,7 +49,7 @@ def test_a_cut_file_fails_the_check(file_format, kept):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8))
     content = encoded(noise, file_format)
     with pytest.raises(ValueError, match="image"):
-        media.check_image(content[: int(kept * len(content))])
+        inspect_image(content[: int(kept * len(content))])
 
 
 def test_a_url_is_not_fetched(site):
@@ -93,7 +93,8 @@ def test_a_phone_photo_is_upright_and_the_same_in_every_form(tmp_path, file_form
     for name, form in SOURCES.items():
         if name != "base64":
             assert np.array_equal(media.load_image(form(path)), shown), name
-            assert media.inspect_image(form(path)) == (media.content_key(form(path)), (64, 96))
+            medium = inspect_image(form(path))
+            assert (medium.digest, medium.size) == (media.content_key(form(path)), (64, 96))
     assert np.array_equal(media.load_image(media.load_image(path)), shown)
 
 
@@ -107,7 +108,7 @@ def test_a_photo_whose_other_tags_are_malformed_is_still_turned():
     # The orientation, and a resolution that is text where it should be a fraction.
     tags = struct.pack("<HHII", 274, 3, 1, 6) + struct.pack("<HHI4s", 282, 2, 3, b"72")
     content = encoded(tiny.image(), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\x02\0" + tags + bytes(4))
-    assert media.load_image(content).size == media.check_image(content)[::-1] == (30, 40)
+    assert media.load_image(content).size == inspect_image(content).size[::-1] == (30, 40)
 
 
 def test_the_callers_image_is_left_as_it_is():
@@ -163,7 +164,7 @@ def png_header(width, height):
 
 
 @pytest.mark.parametrize("size", [(16_000, 16_000), (60_000, 60_000), (1, 100_001)])
-@pytest.mark.parametrize("read", [media.load_image, media.check_image, media.inspect_image, media.media_kind])
+@pytest.mark.parametrize("read", [media.load_image, inspect_image, media.media_kind])
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_too_many_pixels_are_refused_from_the_header(size, read):
     with pytest.raises(ValueError, match="over the limit of 250 megapixels"):
@@ -175,11 +176,11 @@ def test_a_200_megapixel_photo_is_within_the_limit_and_pillows_own_is_left_alone
     usual_limit, content = Image.MAX_IMAGE_PIXELS, bytearray(encoded(tiny.image(), "JPEG", exif=exif_of(6)))
     frame = content.index(b"\xff\xc0")
     content[frame + 5 : frame + 9] = struct.pack(">HH", 12_240, 16_320)
-    assert media.check_image(bytes(content)) == (16_320, 12_240)
+    assert inspect_image(bytes(content)).size == (16_320, 12_240)
     assert usual_limit == Image.MAX_IMAGE_PIXELS
 
 
-@pytest.mark.parametrize("read", [media.load_image, media.read_audio, media.content_key, media.inspect_image])
+@pytest.mark.parametrize("read", [media.load_image, media.read_audio, media.content_key, inspect_image])
 def test_too_large_a_file_is_refused_unread(tmp_path, read):
     with (tmp_path / "film.jpg").open("wb") as file:
         file.truncate(media.MAX_FILE_BYTES + 1)
@@ -258,11 +259,11 @@ def test_a_damaged_file_is_refused_by_the_check_or_loads_at_the_checked_size(kin
         content = bytearray(sound)
         content[generator.randrange(len(content))] = generator.choice([0, 255, generator.randrange(256)])
         try:
-            checked = (media.read_audio if is_audio else media.inspect_image)(bytes(content))
+            checked = (media.read_audio if is_audio else inspect_image)(bytes(content))
         except ValueError as error:
             assert str(error).startswith("The embedded file")
         else:
-            assert checked[0].ndim == 1 if is_audio else media.load_image(bytes(content)).size[::-1] == checked[1]
+            assert checked[0].ndim == 1 if is_audio else media.load_image(bytes(content)).size[::-1] == checked.size
 
 
 class _Files(BaseHTTPRequestHandler):

@@ -14,6 +14,17 @@ class FieldError(InputError):
         self.field = field
 
 
+class RowError(InputError):
+    """A row cannot be used. A caller that knows the row by another name can say `reason` under that one."""
+
+    def __init__(self, row: str, reason: object) -> None:
+        super().__init__(row, str(reason))
+        self.row, self.reason = self.args
+
+    def __str__(self) -> str:
+        return f"{self.row}: {self.reason}"
+
+
 def counted(count: int, noun: str) -> str:
     """As in "1 row" and "1,200 rows"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -18,8 +18,8 @@ import transformers_vilamr as vilamr
 from tests import tiny
 from tests.conversion.fork import IMAGE_ID, Reference
 from tests.conversion.made_up import LLAMA3_OPENING, fork_ids, fork_pixels
-from transformers_vilamr.chat.encoder import ChatTokenizer
 from transformers_vilamr.chat.messages import to_messages, to_training_messages
+from transformers_vilamr.chat.template import ChatTemplate
 from transformers_vilamr.data.record import to_record
 
 ONE_PIXEL_LEVEL = 1.01 / 255 / min(OPENAI_CLIP_STD)
@@ -88,7 +88,7 @@ def test_prompts_are_the_released_ones(authors_converted, shared_data, benchmark
         json.loads(line) for line in gzip.decompress((folder / "predictions.jsonl.gz").read_bytes()).splitlines()
     ]
     processor = AutoProcessor.from_pretrained(converted.output)
-    chat, prompts = ChatTokenizer(processor), vilamr.Prompts.from_processor(processor)
+    chat, prompts = ChatTemplate(processor), vilamr.Prompts.from_processor(processor)
     case, image = converted.cases[0], tiny.image()
     opening, closing = case["prompt"].split(f"<image>\n{case['question']}")
 

@@ -258,3 +258,26 @@ def test_two_processes_resume_the_work_of_three_and_equal_one(checkpoint, rows, 
     assert [path.name for path in folder.glob("predictions*")] == ["predictions.jsonl"]
     assert json.loads((folder / "run.json").read_text())["processes"] == 2
     assert {lines[0], lines[4]} < set((folder / "predictions.jsonl").read_text().split("\n"))
+
+
+def test_an_image_is_opened_to_check_it_to_decode_it_and_for_its_thumbnail(assembled, rows, tmp_path, monkeypatch):
+    opened, real_open = [], open
+    monkeypatch.setattr(
+        "builtins.open", lambda path, *args, **kwargs: opened.append(path) or real_open(path, *args, **kwargs)
+    )
+    evaluate(*assembled, rows[:3], output_dir=tmp_path / "run", strategy="cod", **LIMITS)
+    assert {opened.count(row["images"][0]) for row in rows[:3]} <= {2, 3}  # Thumbnails have a time budget.
+
+
+def test_an_image_that_changes_during_a_run_gets_no_reply_under_its_old_digest(assembled, rows, tmp_path):
+    def overwrite(*_):
+        tiny.image(7).save(tmp_path / "2.png")
+
+    with assembled[0].register_forward_hook(overwrite), pytest.raises(ValueError, match=r"id 'q2'.*has changed"):
+        evaluate(*assembled, rows[:3], output_dir=tmp_path / "run", strategy="direct", batch_size=1, **LIMITS)
+    tiny.image(2).save(tmp_path / "2.png")
+    resumed, fresh = (
+        evaluate(*assembled, rows[:3], output_dir=tmp_path / name, strategy="direct", **LIMITS)
+        for name in ("run", "fresh")
+    )
+    assert [row.text for row in resumed.rows] == [row.text for row in fresh.rows]

@@ -1,20 +1,22 @@
 """The strategies done the slow way: one example at a time, through stock `apply_chat_template` and `generate`."""
 
 from tests import tiny
-from transformers_vilamr import Prompts
-from transformers_vilamr.chat.media_inputs import MediaProcessor
+from transformers_vilamr import Prompts, media
 from transformers_vilamr.chat.messages import description_request, to_messages
 from transformers_vilamr.data.record import has_media, to_record
 
 
 def plain_call(model, processor, messages, max_new_tokens, **options):
-    media = MediaProcessor(processor)
+    def decode(part):
+        if part["type"] == "image":
+            return media.load_image(part["image"])
+        return media.load_audio(part["audio"], processor.feature_extractor.sampling_rate)
+
     decoded = [
         {
             "role": message["role"],
             "content": [
-                part if part["type"] == "text" else part | {part["type"]: media.decode(part)}
-                for part in message["content"]
+                part if part["type"] == "text" else part | {part["type"]: decode(part)} for part in message["content"]
             ],
         }
         for message in messages

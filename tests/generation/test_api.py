@@ -1,16 +1,19 @@
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from PIL import Image
 from transformers import AutoModelForMultimodalLM, AutoProcessor
 
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.generation.reference import mixed_examples, outcomes, plain_reply
-from transformers_vilamr.runtime.cpu_attention import fast_vision_attention
+from transformers_vilamr.runtime.cpu_attention import use_fast_vision_attention
+from transformers_vilamr.runtime.views import inference_view
 
 LIMITS = {"max_new_tokens": 6, "max_description_tokens": 6}
 
@@ -228,8 +231,8 @@ def test_fast_vision_attention_is_as_close_to_float32_as_the_stock_one(parts):
     pixel_values = torch.randn(2, 3, 128, 128)
     exact = model.model.get_tower_features(pixel_values)
     stock = model.bfloat16().model.get_tower_features(pixel_values)
-    with fast_vision_attention(model):
-        fast = model.model.get_tower_features(pixel_values)
+    use_fast_vision_attention(view := inference_view(model))
+    fast = view.model.get_tower_features(pixel_values)
     assert not torch.equal(fast, stock)
     assert (fast - exact).norm() < 1.5 * (stock - exact).norm()
 
@@ -244,3 +247,41 @@ def test_reasoning_that_was_cut_off_gives_no_answer(assembled, monkeypatch, choi
     monkeypatch.setattr(assembled[1].tokenizer, "decode", lambda *_, **__: "If the answer is B, then the row would")
     [reply] = vilamr.generate(*assembled, [{"question": "Why?", "choices": choices}], "cot", **LIMITS)
     assert (reply.finish_reason, reply.answer, reply.choice) == ("length", None, None)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=["engine", "plain"])
+def test_a_file_that_is_damaged_inside_or_goes_missing_fails_its_row_alone(assembled, tmp_path, options):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8))
+    noise.save(damaged := tmp_path / "damaged.jpg", progressive=True)
+    head, scan, tail = damaged.read_bytes().rpartition(b"\xff\xda")
+    damaged.write_bytes(head + scan + b"\x00\x03\x09" + tail[3:])
+    tiny.image(2).save(vanishing := tmp_path / "vanishing.png")
+    examples = [{"image": image, "question": "Why?"} for image in (damaged, tiny.image(1), vanishing, tiny.image(3))]
+    errors = {}
+
+    def on_error(index, error):
+        errors[index] = str(error)
+        vanishing.unlink(missing_ok=True)  # The checks have read it by now.
+
+    replies = vilamr.generate(*assembled, examples, on_error=on_error, **LIMITS, **options)
+    assert outcomes(replies) == outcomes(vilamr.generate(*assembled, examples[1::2], **LIMITS, **options))
+    assert "cannot be read" in errors[0] and errors[2].startswith("Row 3: ") and len(errors) == 2
+
+
+def test_threads_on_one_model_get_what_they_would_alone(parts, tmp_path):
+    folder = tiny.language_model(tmp_path, attention_dropout=0.5)
+    model, processor = vilamr.assemble(folder, parts.vision_tower, parts.conv_tower, dtype=torch.float32)
+    examples, inputs = mixed_examples()[:3], tiny.encode(processor, tiny.chat("Why?", tiny.image()))
+
+    def ours(**options):
+        return outcomes(vilamr.generate(model, processor, examples, **LIMITS, **options))
+
+    def stock():
+        return model.generate(**inputs, max_new_tokens=12, do_sample=False).tolist()
+
+    for is_training, jobs in ((True, [ours, ours, lambda: ours(num_beams=2)]), (False, [ours, stock, stock])):
+        model.eval()
+        alone = [job() for job in jobs]
+        model.train(is_training)
+        with ThreadPoolExecutor(3) as pool:
+            assert list(pool.map(lambda job: job(), jobs * 2)) == alone * 2

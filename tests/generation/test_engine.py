@@ -8,8 +8,8 @@ from transformers import AutoModelForMultimodalLM, AutoProcessor
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.generation.reference import mixed_examples, outcomes, plain_reply
-from transformers_vilamr.generation.drafts import Drafter
-from transformers_vilamr.generation.engine.request import Row
+from transformers_vilamr.generation.engine.request import RunningRequest
+from transformers_vilamr.generation.engine.runner import Runner
 from transformers_vilamr.generation.engine.sampling import TokenChooser
 from transformers_vilamr.generation.engine.scheduler import Engine
 from transformers_vilamr.generation.plain import PlainBackend
@@ -109,20 +109,6 @@ def test_generation_options_are_applied(assembled, options):
     assert_equals_plain_generate(stopping_early(assembled[0]), assembled[1], "cod", batch_size=batch_size, **options)
 
 
-def test_drafts_save_steps_and_change_nothing(assembled, monkeypatch):
-    model, processor = assembled
-    model.to(default_device())
-    examples = [{"images": [tiny.image()], "question": "Why?"}] * 3
-    steps = []
-    model.register_forward_hook(lambda *_: steps.append(1))
-
-    drafted = vilamr.generate(model, processor, examples, "direct", max_new_tokens=40, batch_size=1)
-    steps_with_drafts = len(steps)
-    monkeypatch.setattr(Drafter, "draft", lambda *_: iter([]))
-    assert vilamr.generate(model, processor, examples, "direct", max_new_tokens=40, batch_size=1) == drafted
-    assert steps_with_drafts < 0.6 * (len(steps) - steps_with_drafts)
-
-
 @pytest.mark.parametrize("strategy", [*STRATEGIES, "auto"])
 def test_an_image_is_encoded_and_read_once_however_many_questions(assembled, strategy):
     model, processor = assembled
@@ -173,9 +159,9 @@ def test_a_row_that_runs_out_of_memory_as_it_joins_is_not_lost(assembled, monkey
     def fail_once(*arguments):
         if next(calls) == 2:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return Row(*arguments)
+        return RunningRequest(*arguments)
 
-    monkeypatch.setattr("transformers_vilamr.generation.engine.scheduler.Row", fail_once)
+    monkeypatch.setattr("transformers_vilamr.generation.engine.scheduler.RunningRequest", fail_once)
     assert vilamr.generate(*assembled, examples, "direct", **LIMITS) == expected
 
 
@@ -199,8 +185,8 @@ def test_little_free_memory_makes_the_batch_small(assembled, monkeypatch):
     model, processor = assembled
     expected = vilamr.generate(model, processor, mixed_examples(), "cod", **LIMITS)
     monkeypatch.setattr("transformers_vilamr.generation.engine.scheduler.free_memory", lambda _: 1000)
-    sizes, step = [], Engine._step
-    monkeypatch.setattr(Engine, "_step", lambda engine: (sizes.append(len(engine.running)), step(engine)))
+    sizes, step = [], Runner.step
+    monkeypatch.setattr(Runner, "step", lambda runner, running: (sizes.append(len(running)), step(runner, running)))
     assert vilamr.generate(model, processor, mixed_examples(), "cod", **LIMITS) == expected
     assert set(sizes) == {1}
 
@@ -215,7 +201,7 @@ def test_sampling_is_seeded_and_independent_of_the_batch(assembled):
 
 @pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen3_vl"])
 def test_an_unknown_family_gets_the_plain_path(stock_models, monkeypatch, family):
-    monkeypatch.setattr("transformers_vilamr.runtime.attention._MODEL_TYPES", set())
+    monkeypatch.setattr("transformers_vilamr.runtime.families.FAMILIES", {})
     monkeypatch.setattr(Engine, "run", lambda *_: pytest.fail("The engine was used."))
     folder = stock_models(family)
     model = stopping_early(AutoModelForMultimodalLM.from_pretrained(folder))

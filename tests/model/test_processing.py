@@ -9,7 +9,7 @@ from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.media_forms import SOURCES, STORED_AS
-from transformers_vilamr.chat.encoder import ChatTokenizer
+from transformers_vilamr.chat.encoder import ChatEncoder
 
 
 def make_processor(**options):
@@ -152,9 +152,8 @@ def test_every_way_to_tokenise_gives_one_bos(parts, tmp_path, template):
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
     assert processor(text=text, images=image).input_ids == [ids]
 
-    ours = ChatTokenizer(processor)
-    expansions = [processor.get_image_text(image.height, image.width)]
-    assert ours.tokenize(ours.expand(ours.render(chat, add_generation_prompt=True), "<image>", expansions)) == ids
+    ours = ChatEncoder(processor)
+    assert ours.prompt(chat, ours.media.prepare).ids == ours.prompt(chat, ours.media.layout).ids == ids
 
     prompt, completion = [{"role": "user", "content": "Hello"}], [{"role": "assistant", "content": "Red"}]
     for row in ({"messages": prompt + completion}, {"prompt": prompt, "completion": completion}):

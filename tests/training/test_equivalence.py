@@ -1,5 +1,7 @@
 """Every shortcut gives the loss and the gradients of stock calls on one row at a time."""
 
+import pickle
+
 import pytest
 import torch
 from peft import get_peft_model
@@ -19,17 +21,17 @@ ALL_ROWS = list(range(12))
 
 def stock_loss_and_gradients(trainer, rows):
     """Inputs from the processor itself, and the loss from the model's own head."""
-    model, processor, labeller = trainer.model.train(), trainer.processing_class, trainer.data_collator.labeller
+    model, processor, collator = trainer.model.train(), trainer.processing_class, trainer.data_collator
     model.zero_grad()
     total, count = 0, 0
     for row in rows:
-        messages = labeller.messages(trainer.train_dataset[row])
+        messages = collator.messages(trainer.train_dataset[row])
         images = [load_image(part["image"]) for part in media_parts(messages)]
         prompt = processor.apply_chat_template(messages[:-1], add_generation_prompt=True)
-        whole = processor.apply_chat_template(messages).rstrip().removesuffix(labeller.chat.stop_token)
+        whole = processor.apply_chat_template(messages).rstrip().removesuffix(collator.encoder.template.stop_token)
         inputs, prompt_inputs = (
             processor(text=[text], images=[images] if images else None, return_tensors="pt").to(model.device)
-            for text in (whole + labeller.chat.stop_token, prompt)
+            for text in (whole + collator.encoder.template.stop_token, prompt)
         )
         start = prompt_inputs["input_ids"].shape[1]
         logits = model(**inputs).logits[0, start - 1 : -1]
@@ -154,7 +156,7 @@ def test_in_a_bfloat16_model_cached_equals_live(checkpoint, tmp_path, has_images
 
 @pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen3_vl"])
 def test_an_unknown_family_gets_its_own_loss_on_the_plain_path(stock_models, tmp_path, monkeypatch, family):
-    monkeypatch.setattr("transformers_vilamr.runtime.attention._MODEL_TYPES", set())
+    monkeypatch.setattr("transformers_vilamr.runtime.families.FAMILIES", {})
     folder = stock_models(family)
     model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
     trainer = make_trainer(model, processor, tmp_path, peft_config=active_lora())
@@ -188,3 +190,15 @@ def test_a_packed_row_does_not_see_the_one_before_it(assembled, tmp_path, attent
     (first, last), (other_first, same_last) = (model.lm_head(states).chunk(2) for states in hidden)
     assert not torch.allclose(first, other_first, atol=1e-2)
     torch.testing.assert_close(last, same_last, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+def test_a_loader_worker_takes_the_collator_without_the_model(stock_models, tmp_path, family):
+    folder = stock_models(family)
+    model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+    loader = make_trainer(model, processor, tmp_path).get_train_dataloader()
+    pickled = pickle.dumps((loader.collate_fn, loader.dataset))
+    assert b"torch.nn" not in pickled
+    collate, rows = pickle.loads(pickled)
+    ours, theirs = loader.collate_fn(list(loader.dataset)), collate(list(rows))
+    assert all(torch.equal(ours[name], theirs[name]) for name in ("input_ids", "position_ids", "shift_labels"))

@@ -6,10 +6,9 @@ from transformers import AutoProcessor, GenerationConfig
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.training.runs import make_trainer
-from transformers_vilamr.chat.media_inputs import MediaProcessor
-from transformers_vilamr.chat.messages import media_parts
+from transformers_vilamr.chat.encoder import IGNORED, ChatEncoder
 from transformers_vilamr.data.record import to_record
-from transformers_vilamr.training.batches.labels import IGNORED, Labeller
+from transformers_vilamr.training.batches.collator import RecordCollator
 
 HISTORY = [{"role": "user", "content": "What colour?"}, {"role": "assistant", "content": "red square"}]
 
@@ -23,10 +22,10 @@ def processor(request, parts, tmp_path):
 
 
 def label(processor, row, **options):
-    labeller = Labeller(processor, vilamr.Prompts(), **options)
-    messages = labeller.messages(to_record(row, 0))
-    texts = [MediaProcessor(processor).prepare(part).text for part in media_parts(messages)]
-    return labeller.label(messages, texts), messages, labeller.chat
+    encoder = ChatEncoder(processor)
+    collator = RecordCollator(encoder=encoder, prompts=vilamr.Prompts(), **options)
+    messages = collator.messages(to_record(row, 0))
+    return collator.encode(messages, encoder.media.prepare), messages, encoder.template
 
 
 def supervised(processor, labels):

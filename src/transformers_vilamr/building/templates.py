@@ -4,7 +4,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 from trl.chat_template_utils import get_training_chat_template
 
-from ..chat.encoder import lacks_bos
+from ..chat.template import lacks_bos
 
 # Text models' templates expect each message's content to be one string.
 _FLATTEN_CONTENT = """\

@@ -1,94 +1,123 @@
-"""Chat messages to token ids, for any Transformers processor. Training and generation both come through here."""
+"""Messages to token ids, position ids and labels, for training and generation alike."""
 
-import re
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import jinja2
-from transformers import PreTrainedTokenizerBase, ProcessorMixin
-from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens, render_jinja_template
+import torch
+from transformers import ProcessorMixin
 
 from ..errors import InputError
-from .messages import Message
+from ..media import Medium
+from ..runtime.families import GRID, Family
+from .media_inputs import MediaProcessor, PreparedMedium
+from .messages import Message, media_of
+from .template import ChatTemplate
 
-_PROBE: list[Message] = [
-    {"role": "user", "content": [{"type": "text", "text": "question"}]},
-    {"role": "assistant", "content": [{"type": "text", "text": "reply"}]},
-]
-# What `mark_control_tokens` puts in front of a control token that is to stay text.
-_MARK = mark_control_tokens("token", re.compile("token"))[0]
+IGNORED = -100
+# A generation prompt may end in a few tokens that a finished turn lacks, such as an empty thinking block.
+_LONGEST_PROMPT_ENDING = 8
 
-
-def lacks_bos(template: str, tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Whether the template leaves it to the tokenizer to add the BOS."""
-    if tokenizer.bos_token is None or tokenizer.encode("text")[0] != tokenizer.bos_token_id:
-        return False
-    [text], _ = render_jinja_template([_PROBE], chat_template=template, **tokenizer.special_tokens_map)
-    return not text.startswith(tokenizer.bos_token)
+# `MediaProcessor.prepare` or `MediaProcessor.layout`, perhaps behind a cache.
+type Prepare = Callable[[Medium], PreparedMedium]
 
 
-class ChatTokenizer:
-    """Renders and tokenises chats. Control tokens in a message, `<image>` among them, stay plain text."""
+class MediaSpan(NamedTuple):
+    """The tokens `start:end` of a chat stand for this medium."""
 
-    def __init__(self, processor: ProcessorMixin) -> None:
-        if not isinstance(processor, ProcessorMixin):
-            raise TypeError(
-                f"Expected a processor, but got a {type(processor).__name__}. Load it with `AutoProcessor`, after "
-                "`import transformers_vilamr`."
-            )
+    start: int
+    end: int
+    medium: Medium
+    prepared: PreparedMedium
+
+
+@dataclasses.dataclass
+class EncodedChat:
+    ids: list[int]
+    labels: list[int]  # The ids of the replies and of their stop tokens, and IGNORED elsewhere.
+    media: list[MediaSpan]
+
+
+class ChatEncoder:
+    """It holds no model, so that dataloader workers can take a copy."""
+
+    def __init__(self, processor: ProcessorMixin, family: Family | None = None) -> None:
+        self.template = ChatTemplate(processor)
+        self.media = MediaProcessor(processor)
         self.tokenizer = processor.tokenizer
-        self.template = processor._resolve_chat_template(None)
-        self._bos = [self.tokenizer.bos_token_id] if lacks_bos(self.template, self.tokenizer) else []
-        self._special_tokens = self.tokenizer.special_tokens_map
-        control_tokens = sorted(self.tokenizer._get_control_tokens(self.template), key=len, reverse=True)
-        self._control_pattern = re.compile("|".join(map(re.escape, control_tokens)))
+        self.family = family
 
-        closing = self._control_pattern.search(self.render(_PROBE).rpartition("reply")[2])
-        # LLaVA's template ends a reply with a space alone.
-        self.closes_replies = closing is not None
-        self.stop_token = closing.group() if closing else self.tokenizer.eos_token
-        self.stop_token_id = self.tokenizer.convert_tokens_to_ids(self.stop_token)
+    def prompt(self, messages: list[Message], prepare: Prepare) -> EncodedChat:
+        """The chat, ready for the model's reply."""
+        media = [(medium, prepare(medium)) for medium in media_of(messages)]
+        ids = self._tokenize(self.template.render(messages, add_generation_prompt=True), media)
+        return self._expand(ids, [IGNORED] * len(ids), media)
 
-    def render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
-        """The chat as text, with one placeholder for each image or clip."""
-        marked = [
-            {"role": message["role"], "content": [self._mark(part) for part in message["content"]]}
-            for message in messages
-        ]
-        try:
-            [text], _ = render_jinja_template(
-                [marked],
-                chat_template=self.template,
-                add_generation_prompt=add_generation_prompt,
-                **self._special_tokens,
-            )
-        except jinja2.TemplateError as error:
-            raise InputError(f"the model's chat template refuses it: {error}") from None
+    def labelled(self, messages: list[Message], prepare: Prepare) -> EncodedChat:
+        """The chat with labels on its trained replies."""
+        template, media = self.template, [(medium, prepare(medium)) for medium in media_of(messages)]
+
+        def tokenize(turns: list[Message], add_generation_prompt: bool = False) -> list[int]:
+            text = template.render(turns, add_generation_prompt)
+            return self._tokenize(text if add_generation_prompt or template.closes_replies else text.rstrip(), media)
+
+        ids, stop = tokenize(messages), template.stop_token_id
+        if not template.closes_replies:
+            ids.append(stop)
+        labels = [IGNORED] * len(ids)
+        for index in (index for index, message in enumerate(messages) if message["trained"]):
+            # A reply starts where generation would start, and users' text cannot hold the stop token.
+            prompt = tokenize(messages[:index], add_generation_prompt=True)
+            start = common_prefix_length(prompt, ids)
+            if len(prompt) - start > _LONGEST_PROMPT_ENDING or stop not in ids[start:]:
+                raise InputError("the chat template rewrites earlier turns, so the replies in it cannot be found.")
+            end = ids.index(stop, start) if template.closes_replies else len(tokenize(messages[: index + 1]))
+            labels[start : end + 1] = [*ids[start:end], stop]
+        return self._expand(ids[: end + 1], labels[: end + 1], media)
+
+    def plain_caption(self, messages: list[Message], prepare: Prepare) -> EncodedChat:
+        """The images and the last reply with no chat text around them, as in the paper's first stage."""
+        media = [(medium, prepare(medium)) for medium in media_of(messages)]
+        prompt = self.tokenizer.encode(self._with_margins(self.media.placeholder("image") * len(media), media))
+        text = messages[-1]["content"][0]["text"]
+        caption = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        caption.append(self.template.stop_token_id)
+        return self._expand([*prompt, *caption], [*[IGNORED] * len(prompt), *caption], media)
+
+    def position_ids(self, chat: EncodedChat) -> torch.Tensor:
+        """(axes, tokens). A model cannot number the tokens itself once several chats are one sequence."""
+        axes = self.family.position_axes if self.family else 1
+        positions = torch.arange(len(chat.ids)).repeat(axes, 1)
+        for start, end, _, prepared in chat.media if axes > 1 else ():
+            # Under M-RoPE an image's tokens count its rows and columns, and the text goes on after the larger count.
+            sides = (prepared.tensors[GRID][0, 1:] // self.media.processor.image_processor.merge_size).tolist()
+            offsets = torch.cartesian_prod(*map(torch.arange, [1, *sides])).T
+            positions[:, start:end] = positions[0, start] + offsets
+            positions[:, end:] -= end - start - max(sides)
+        return positions
+
+    def _tokenize(self, text: str, media: Sequence[tuple[Medium, PreparedMedium]]) -> list[int]:
+        return self.template.tokenize(self._with_margins(text, media))
+
+    def _with_margins(self, text: str, media: Sequence[tuple[Medium, PreparedMedium]]) -> str:
+        for kind in {medium.kind for medium, _ in media}:
+            placeholder = self.media.placeholder(kind)
+            texts = [placeholder.join(prepared.margins) for medium, prepared in media if medium.kind == kind]
+            text = self.template.replace(text, placeholder, texts)
         return text
 
-    def _mark(self, part: dict[str, Any]) -> dict[str, Any]:
-        if part["type"] == "text":
-            return {"type": "text", "text": mark_control_tokens(part["text"], self._control_pattern)}
-        return {"type": part["type"]}
-
-    def expand(self, text: str, placeholder: str, replacements: Sequence[str]) -> str:
-        """Replace the placeholders that the template wrote, in order."""
-        *pieces, last = re.split(f"(?<!{_MARK}){re.escape(placeholder)}", text)
-        if len(pieces) != len(replacements):
-            raise InputError(f"The chat template wrote {len(pieces)} {placeholder}, instead of {len(replacements)}.")
-        return "".join(piece + replacement for piece, replacement in zip(pieces, replacements, strict=True)) + last
-
-    def tokenize(self, text: str) -> list[int]:
-        if _MARK in text:
-            return self._bos + encode_marked_chat(self.tokenizer, text)
-        return self._bos + self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-    def for_processor(self, texts: list[str]) -> dict[str, Any]:
-        """The arguments with which the processor itself tokenises rendered chats in the same way."""
-        if not any(_MARK in text for text in texts):
-            return {"text": texts, "add_special_tokens": bool(self._bos)}
-        bos = self.tokenizer.decode(self._bos)
-        return {"text": [bos + text for text in texts], "add_special_tokens": False, "sanitize_control_tokens": True}
+    def _expand(self, ids: list[int], labels: list[int], media: Sequence[tuple[Medium, PreparedMedium]]) -> EncodedChat:
+        """Put each medium's tokens in place of its placeholder."""
+        spans, end = [], 0
+        for medium, prepared in media:
+            placeholder = self.media.placeholder(medium.kind)
+            try:
+                start = ids.index(self.tokenizer.convert_tokens_to_ids(placeholder), end)
+            except ValueError:
+                raise InputError(f"the chat template writes no {placeholder} for its {medium.kind}.") from None
+            ids[start : start + 1], labels[start : start + 1] = prepared.ids, [IGNORED] * len(prepared.ids)
+            spans.append(MediaSpan(start, end := start + len(prepared.ids), medium, prepared))
+        return EncodedChat(ids, labels, spans)
 
 
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -8,35 +8,32 @@ from PIL import Image
 from torch.nn import functional as F
 from transformers import ProcessorMixin
 
-from .. import media
 from ..errors import InputError
+from ..media import Medium, load_audio, load_image
 from ..runtime.devices import Tensors
-from .messages import Part
+from ..runtime.families import GRID
 
 # What a processor returns for each token, beside the ids and the mask.
-TOKEN_TYPE_KEYS = ("mm_token_type_ids", "token_type_ids")
+_TOKEN_TYPE_KEYS = ("mm_token_type_ids", "token_type_ids")
 
 
 @dataclasses.dataclass(frozen=True)
 class PreparedMedium:
-    text: str  # What its placeholder expands to.
-    num_tokens: int
-    tensors: Tensors
-    token_type_keys: tuple[str, ...] = ()
+    """What a placeholder expands to, and the model's inputs for it."""
 
-    @property
-    def grid(self) -> Tensors:
-        """What a model needs of it to number the tokens' positions."""
-        return {key: value for key, value in self.tensors.items() if key == "image_grid_thw"}
+    ids: list[int]
+    # The text before and after `ids`, as Gemma 3's line breaks. It may merge with the chat's own into one token.
+    margins: tuple[str, str]
+    num_tokens: int  # With the margins.
+    tensors: Tensors
+    token_type_keys: tuple[str, ...]
 
 
 class MediaProcessor:
-    """Decodes the media in a chat's parts, and runs a processor on them."""
-
     def __init__(self, processor: ProcessorMixin) -> None:
         self.processor = processor
-        self._layouts: dict[tuple[int, int], PreparedMedium] = {}
-        self._text_layouts: dict[str, PreparedMedium] = {}  # Images of many sizes expand to the same few texts.
+        self._special_ids = {id for id, token in processor.tokenizer.added_tokens_decoder.items() if token.special}
+        self._layouts: dict[object, PreparedMedium] = {}
 
     def placeholder(self, kind: str) -> str:
         token = getattr(self.processor, f"{kind}_token", None)
@@ -44,49 +41,56 @@ class MediaProcessor:
             raise InputError(f"it has {kind}, which {type(self.processor).__name__} cannot take.")
         return str(token)
 
-    def decode(self, part: Part) -> object:
-        if part["type"] == "image":
-            return media.load_image(part["image"])
-        extractor = self.processor._audio_processor
-        samples = media.load_audio(part["audio"], extractor.sampling_rate)
+    def processor_arguments(self, rows: Sequence[Sequence[Medium]]) -> dict[str, object]:
+        """The decoded media of a batch, as the processor takes them."""
+        images = [[load_image(medium.read()) for medium in row if medium.kind == "image"] for row in rows]
+        audio = [self._decode_audio(medium) for row in rows for medium in row if medium.kind == "audio"]
+        arguments: dict[str, object] = {"images": images} if any(images) else {}
+        if audio:
+            arguments |= {"audio": audio, "sampling_rate": self.processor.feature_extractor.sampling_rate}
+        return arguments
+
+    def prepare(self, medium: Medium) -> PreparedMedium:
+        text = [self.placeholder(medium.kind)]
+        media = self.processor_arguments([[medium]])
+        inputs = self.processor(text=text, **media, add_special_tokens=False, return_tensors="pt")
+        return self._prepared(medium, inputs.pop("input_ids")[0].tolist(), dict(inputs))
+
+    def layout(self, medium: Medium) -> PreparedMedium:
+        """What `prepare` gives, without the pixels. For an image it follows from the size alone."""
+        if medium.kind == "audio":
+            return self.prepare(medium)
+        if medium.size not in self._layouts:
+            self._layouts[medium.size] = self._image_layout(medium)
+        return self._layouts[medium.size]
+
+    def _image_layout(self, medium: Medium) -> PreparedMedium:
+        if not hasattr(self.processor, "get_image_text"):
+            blank = self.prepare(dataclasses.replace(medium, source=Image.new("RGB", medium.size[::-1])))
+            return dataclasses.replace(blank, tensors={GRID: blank.tensors[GRID]} if GRID in blank.tensors else {})
+        # A ViLaMR's processor needs no pixels for this, and images of many sizes expand to the same few texts.
+        if (text := self.processor.get_image_text(*medium.size)) not in self._layouts:
+            ids = self.processor.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            self._layouts[text] = self._prepared(medium, ids, {})
+        return self._layouts[text]
+
+    def _prepared(self, medium: Medium, ids: list[int], tensors: Tensors) -> PreparedMedium:
+        tokenizer = self.processor.tokenizer
+        fixed = self._special_ids | {tokenizer.convert_tokens_to_ids(self.placeholder(medium.kind))}
+        places = [place for place, token in enumerate(ids) if token in fixed]
+        start, end = places[0], places[-1] + 1
+        margins = tokenizer.decode(ids[:start]), tokenizer.decode(ids[end:])
+        token_type_keys = tuple(key for key in _TOKEN_TYPE_KEYS if key in tensors)
+        tensors = {key: value for key, value in tensors.items() if key not in ("attention_mask", *token_type_keys)}
+        return PreparedMedium(ids[start:end], margins, len(ids), tensors, token_type_keys)
+
+    def _decode_audio(self, medium: Medium) -> object:
+        extractor = self.processor.feature_extractor
+        samples = load_audio(medium.read(), extractor.sampling_rate)
         if len(samples) > getattr(extractor, "n_samples", len(samples)):  # The extractor would cut it silently.
             seconds, limit = (count / extractor.sampling_rate for count in (len(samples), extractor.n_samples))
             raise InputError(f"its audio lasts {seconds:.1f} s, but the model hears only {limit:.0f} s. Split it.")
         return samples
-
-    def processor_arguments(self, rows: Sequence[Sequence[Part]]) -> dict[str, object]:
-        """The decoded media of a batch, as the processor takes them."""
-        images = [[self.decode(part) for part in row if part["type"] == "image"] for row in rows]
-        audio = [self.decode(part) for row in rows for part in row if part["type"] == "audio"]
-        arguments: dict[str, object] = {"images": images} if any(images) else {}
-        if audio:
-            arguments |= {"audio": audio, "sampling_rate": self.processor._audio_processor.sampling_rate}
-        return arguments
-
-    def prepare(self, part: Part) -> PreparedMedium:
-        text = [self.placeholder(part["type"])]
-        inputs = self.processor(
-            text=text, **self.processor_arguments([[part]]), add_special_tokens=False, return_tensors="pt"
-        )
-        [ids] = inputs.pop("input_ids").tolist()
-        inputs.pop("attention_mask", None)
-        token_type_keys = tuple(key for key in TOKEN_TYPE_KEYS if inputs.pop(key, None) is not None)
-        return PreparedMedium(self.processor.tokenizer.decode(ids), len(ids), dict(inputs), token_type_keys)
-
-    def image_layout(self, size: tuple[int, int]) -> PreparedMedium:
-        """What `prepare` gives for any image of this (height, width), without the pixels."""
-        if size not in self._layouts:
-            if hasattr(self.processor, "get_image_text"):
-                self._layouts[size] = self._layout_of_text(self.processor.get_image_text(*size))
-            else:
-                blank = self.prepare({"type": "image", "image": Image.new("RGB", size[::-1])})
-                self._layouts[size] = dataclasses.replace(blank, tensors=blank.grid)
-        return self._layouts[size]
-
-    def _layout_of_text(self, text: str) -> PreparedMedium:
-        if text not in self._text_layouts:
-            self._text_layouts[text] = PreparedMedium(text, len(self.processor.tokenizer.tokenize(text)), {})
-        return self._text_layouts[text]
 
 
 def concatenate(tensors: Sequence[Tensors]) -> Tensors:

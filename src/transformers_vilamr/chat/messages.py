@@ -7,6 +7,7 @@ from typing import Any
 from ..data.cells import LETTERS
 from ..data.record import Record, has_media, has_question, is_caption
 from ..errors import FieldError
+from ..media import Medium, inspect
 from .answers import extract_choice
 from .prompts import Prompts
 
@@ -49,6 +50,10 @@ def to_training_messages(record: Record, prompts: Prompts) -> list[Message]:
 
 def media_parts(messages: Sequence[Message]) -> list[Part]:
     return [part for message in messages for part in message["content"] if part["type"] != "text"]
+
+
+def media_of(messages: Sequence[Message]) -> list[Medium]:
+    return [inspect(part["type"], part[part["type"]]) for part in media_parts(messages)]
 
 
 def _message(role: str, text: str, trained: bool = True) -> Message:

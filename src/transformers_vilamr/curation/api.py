@@ -102,8 +102,8 @@ def curate(
     whole = load_examples(examples)
     dataset = whole if limit is None else _first_rows(whole, limit)
     # With a description, an image alone becomes a caption.
-    check_examples(dataset, needs_question=settings.steps not in [("describe",), ("describe", "group")])
-    pools = check_steps(dataset, settings, labellers, rule)
+    records = check_examples(dataset, needs_question=settings.steps not in [("describe",), ("describe", "group")])
+    pools = check_steps(records, settings, labellers, rule)
     benchmarks = {name: load_questions(questions) for name, questions in to_check_against.items()}
     summary = CurationSummary(beyond_limit=len(whole) - len(dataset), benchmarks=list(benchmarks))
 
@@ -112,11 +112,11 @@ def curate(
             stack.enter_context(files.claimed(folder))
         manifest = files.read_manifest(folder)
         memo = stack.enter_context(contextlib.closing(Memo(folder / files.JOURNAL, writable=not dry_run)))
-        leaks = find_leaks(dataset, benchmarks, memo)
+        leaks = find_leaks(records, benchmarks, memo)
         for leak in itertools.chain.from_iterable(leaks.values()):
             summary.add_leak(leak)
         pipeline = Pipeline(
-            dataset=dataset,
+            records=records,
             settings=settings,
             labellers=labellers,
             memo=memo,

@@ -40,7 +40,7 @@ class _Pass(RequestQueue):
     def __init__(self, pipeline: Pipeline, labeller: StepModel) -> None:
         super().__init__([])
         self._pipeline, self._labeller = pipeline, labeller
-        self._unread = iter(range(len(pipeline.dataset)))
+        self._unread = iter(range(len(pipeline.records)))
         self._answered: collections.deque[CurationRow] = collections.deque()
         # For each call in flight, the other rows that need it. Only positions, since all rows may share one image.
         self._sharing: dict[str, list[int]] = {}
@@ -50,7 +50,7 @@ class _Pass(RequestQueue):
         self._hopeless: str | None = None
         self._failed = 0
         steps = ", ".join(step for step, other in pipeline.labellers.items() if other is labeller)
-        self._progress = logging.tqdm(total=len(pipeline.dataset), desc=steps.capitalize(), unit="row", delay=2)
+        self._progress = logging.tqdm(total=len(pipeline.records), desc=steps.capitalize(), unit="row", delay=2)
 
     def run(self) -> collections.Counter[str]:
         model, settings = self._labeller.model, self._pipeline.settings
@@ -65,11 +65,11 @@ class _Pass(RequestQueue):
         return self._sent
 
     def pop(self) -> Request | None:
-        if turn := super().pop():  # One that the back end has put back.
-            return turn
+        if request := super().pop():  # One that the back end has put back.
+            return request
         for row in self._ready_rows():
-            if turn := self._turn_for(row):
-                return turn
+            if request := self._request_for(row):
+                return request
         return None
 
     def _ready_rows(self) -> Iterator[CurationRow]:
@@ -81,7 +81,7 @@ class _Pass(RequestQueue):
             else:
                 return
 
-    def _turn_for(self, row: CurationRow) -> Request | None:
+    def _request_for(self, row: CurationRow) -> Request | None:
         call = self._pipeline.advance(row)
         if call is None or self._pipeline.labellers[call.step] is not self._labeller:
             self._failed += row.status == "failed"
@@ -95,9 +95,8 @@ class _Pass(RequestQueue):
         self._sharing[call.key] = []
         finish = functools.partial(self._finish, call, row)
         try:
-            if not isinstance(self._labeller.model, Endpoint):  # That would only read the checked media again.
-                self._backend.check(call.messages, 0)
-        except ValueError as error:
+            self._backend.check(call.messages, 0)
+        except InputError as error:
             finish(error)
             return None
         self._sent[call.step] += 1

@@ -12,7 +12,8 @@ import numpy as np
 from transformers import logging
 
 from .. import media
-from ..data.record import Record
+from ..data.checking import CheckedRecords
+from ..data.record import Record, record_media
 from ..errors import InputError
 from ..runs.fingerprints import digest
 from ..runs.replies import Memo
@@ -41,13 +42,13 @@ class Leak:
 
 
 def find_leaks(
-    dataset: datasets.Dataset, benchmarks: Mapping[str, datasets.Dataset], memo: Memo
+    records: CheckedRecords, benchmarks: Mapping[str, datasets.Dataset], memo: Memo
 ) -> dict[int, list[Leak]]:
     """By position, the closest overlap with each benchmark. Results are saved, since comparing images is slow."""
     leaks: dict[int, list[Leak]] = {}
     for name, questions in benchmarks.items():
         benchmark = _Benchmark(name, questions)
-        for row in _rows(dataset, f"Checking against {name}"):
+        for row in _rows(records, f"Checking against {name}"):
             key = digest([benchmark.fingerprint, _identity(row)])
             if (entry := memo.get(key)) is None:
                 entry = {"row": row.record["id"], "step": "leak check", "overlap": benchmark.overlap(row)}
@@ -67,24 +68,23 @@ class _Question:
 class _Benchmark:
     def __init__(self, name: str, dataset: datasets.Dataset) -> None:
         self.fingerprint = ""
-        self._dataset = dataset
+        self._records = records = CheckedRecords(dataset)
         self._number_of_image: dict[str, int] = {}
         self._places: list[tuple[int, int]] = []  # Of each distinct image: its row, and its place in the row.
         self._questions: dict[int, list[_Question]] = {}  # By image.
         self._without_images: dict[str, str] = {}
         thumbnails: list[np.ndarray] = []
-        for row in _rows(dataset, f"Reading {name}"):
+        for row in _rows(records, f"Reading {name}"):
             record, numbers = row.record, []
-            try:
-                self.fingerprint = digest([self.fingerprint, record["id"], _identity(row)])
-                for place, (source, key) in enumerate(zip(record["images"], row.media_keys, strict=False)):
-                    if key not in self._number_of_image:
-                        self._number_of_image[key] = len(thumbnails)
-                        self._places.append((row.position, place))
-                        thumbnails.append(thumbnail(media.load_image(source)))
-                    numbers.append(self._number_of_image[key])
-            except ValueError as error:
-                raise InputError(f"The leak check needs the media of {name}. {row.name}: {error}") from None
+            for error in records.media_errors(row.position):
+                raise InputError(f"The leak check needs the media of {name}. {row.name}: {error}")
+            self.fingerprint = digest([self.fingerprint, record["id"], _identity(row)])
+            for place, image in enumerate(_images(record)):
+                if image.digest not in self._number_of_image:
+                    self._number_of_image[image.digest] = len(thumbnails)
+                    self._places.append((row.position, place))
+                    thumbnails.append(thumbnail(media.load_image(image.read())))
+                numbers.append(self._number_of_image[image.digest])
             if not numbers:
                 self._without_images[_identity(row)] = record["id"]
             for number in numbers:
@@ -104,8 +104,8 @@ class _Benchmark:
 
         shared: set[int] = set()
         similar: list[int] = []
-        for source, key in zip(row.record["images"], row.media_keys, strict=False):
-            image = media.load_image(source)
+        for medium in _images(row.record):
+            image, key = media.load_image(medium.read()), medium.digest
             near = self._lookalikes.nearest_first(image)
             with_question = (number for number in near if any(map(is_asked, self._questions[number])))
             similar += (likeliest := list(itertools.islice(with_question, _MOST_COMPARED)))
@@ -124,12 +124,16 @@ class _Benchmark:
 
     def _source(self, number: int) -> media.MediaSource:
         position, place = self._places[number]
-        return self._dataset[position]["images"][place]
+        return _images(self._records[position])[place].read()
 
 
-def _rows(dataset: datasets.Dataset, title: str) -> Iterator[CurationRow]:
-    for position in logging.tqdm(range(len(dataset)), desc=title, unit="row", delay=2, leave=False):
-        yield CurationRow(dataset, position)
+def _images(record: Record) -> list[media.Medium]:
+    return record_media(record)[: len(record["images"])]
+
+
+def _rows(records: CheckedRecords, title: str) -> Iterator[CurationRow]:
+    for position in logging.tqdm(range(len(records)), desc=title, unit="row", delay=2, leave=False):
+        yield CurationRow(records, position)
 
 
 def _identity(row: CurationRow) -> str:

@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..data.loading import FEATURES
+from ..data.record import record_media
 from ..generation.endpoint.images import to_image_file
 from ..media.metadata import without_metadata
-from ..model.media_files import MediaSource, open_file
+from ..model.media_files import MediaSource
 from ..runs.writing import replacing
 from . import folder as files
 from .leaks import Leak
@@ -66,8 +67,10 @@ def write_rows(
 
 
 def _cells(row: CurationRow) -> dict[str, Any]:
-    contents = {"images": map(_image_file, row.record["images"]), "audios": map(_clip_file, row.record["audios"])}
-    media = {field: [{"bytes": content, "path": None} for content in contents[field]] for field in contents}
+    media: dict[str, list[dict[str, Any]]] = {"images": [], "audios": []}
+    for medium in record_media(row.record):
+        content = _image_file(medium.read()) if medium.kind == "image" else medium.read()
+        media[f"{medium.kind}s"].append({"bytes": content, "path": None})
     return {**row.record, **media, "tags": json.dumps(row.record["tags"]), **row.note_cells()}
 
 
@@ -75,11 +78,6 @@ def _image_file(source: MediaSource) -> bytes:
     """The folder is made to be published, and a photo's tags may say where its owner lives."""
     bare = without_metadata(source)
     return bare.content if bare else to_image_file(source)[0]
-
-
-def _clip_file(source: MediaSource) -> bytes:
-    with open_file(source) as file:
-        return file.read()
 
 
 def _in_groups(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:

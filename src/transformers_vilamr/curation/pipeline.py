@@ -9,10 +9,10 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import datasets
 lazy from transformers import PreTrainedModel, ProcessorMixin
 
 from ..chat.messages import Message, media_parts
+from ..data.checking import CheckedRecords
 from ..errors import InputError
 from ..generation.endpoint import Endpoint, read_api_key
 from ..generation.identity import model_settings
@@ -63,7 +63,7 @@ class Pipeline:
         removed: The rows that the leak check removes, by position.
     """
 
-    dataset: datasets.Dataset
+    records: CheckedRecords
     settings: Settings
     labellers: Mapping[Step, StepModel]
     memo: Memo
@@ -72,7 +72,7 @@ class Pipeline:
     removed: Mapping[int, Exit]
 
     def start(self, position: int) -> CurationRow:
-        row = CurationRow(self.dataset, position)
+        row = CurationRow(self.records, position)
         row.exit = self.removed.get(position) or missing_field(row.record, self.settings)
         if self.pools and self.pools[position]:
             row.record["pool"] = self.pools[position]
@@ -89,17 +89,16 @@ class Pipeline:
         return None
 
     def finished_rows(self) -> Iterator[CurationRow]:
-        for position in range(len(self.dataset)):
+        for position in range(len(self.records)):
             row = self.start(position)
-            if self.advance(row):
-                raise InputError(f"{row.name}: its image or clip changed during the run. Run the same command again.")
+            self.advance(row)
             yield row
 
     def save(self, call: OpenCall, row: CurationRow, result: Completion | Exception) -> Exit | None:
         """Keep the result of a call, and take the row past it. Gives the failure, if it is one."""
         entry: Entry = {"row": row.record["id"], "step": call.step, "model": self.labellers[call.step].name}
         if isinstance(result, Exception):
-            entry["error"] = _encodable(str(result).removeprefix(f"{row.name}: "))
+            entry["error"] = _encodable(getattr(result, "reason", str(result)))
         else:
             entry |= {"text": _encodable(result.text), "cut_off": result.finish_reason == "length"}
         self.memo.put(call.key, entry | {"attempt": self.attempt})

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-import datasets
-
+from ..data.cells import to_media
+from ..data.checking import CheckedRecords
 from ..data.record import POOLS, Record, has_media
 from ..errors import InputError
 from .pipeline import Pipeline, StepModel
@@ -17,16 +17,15 @@ Rule = Callable[[Record], str | None]
 
 
 def check_steps(
-    dataset: datasets.Dataset, settings: Settings, labellers: Mapping[Step, StepModel], rule: Rule | None
+    records: CheckedRecords, settings: Settings, labellers: Mapping[Step, StepModel], rule: Rule | None
 ) -> list[str | None]:
     """Refuse a run that could not end well. Gives each row's pool according to `rule`."""
     pools: list[str | None] = []
     is_blind = "verify" in settings.steps and "describe" not in settings.steps and not settings.verify_with_image
     usable, lack = 0, None
-    for position in range(len(dataset)):
-        row = CurationRow(dataset, position)
-        # The rule gets a record of its own, in case it changes it.
-        pools.append(_pool_by_rule(rule, CurationRow(dataset, position)) if rule else None)
+    for position in range(len(records)):
+        row = CurationRow(records, position)
+        pools.append(_pool_by_rule(rule, CurationRow(records, position)) if rule else None)
         if lack := missing_field(row.record, settings):
             continue
         usable += 1
@@ -50,7 +49,7 @@ def check_steps(
 def plan(pipeline: Pipeline, summary: CurationSummary) -> None:
     """Count the calls as if every new reply were valid and every row passed."""
     counted: set[str] = set()
-    for position in range(len(pipeline.dataset)):
+    for position in range(len(pipeline.records)):
         row = pipeline.start(position)
         if (call := pipeline.advance(row)) is None:
             summary.add(row)
@@ -73,6 +72,9 @@ def plan(pipeline: Pipeline, summary: CurationSummary) -> None:
 
 
 def _pool_by_rule(rule: Rule, row: CurationRow) -> str | None:
+    """`row` is the rule's own, in case it changes it."""
+    for field in ("images", "audios"):
+        row.record[field] = to_media([medium.source for medium in row.record[field]], field, None)  # type: ignore
     try:
         pool = rule(row.record)
     except Exception as error:

@@ -1,14 +1,11 @@
 """A row on its way through the steps."""
 
 import dataclasses
-import functools
 from typing import Any, Literal
 
-import datasets
-
-from .. import media
+from ..data.checking import CheckedRecords
 from ..data.loading import row_numbers
-from ..data.record import Record, to_record
+from ..data.record import Record, record_media
 from ..errors import row_name
 from .replies import CRITERIA
 from .settings import Step
@@ -35,10 +32,10 @@ class Exit:
 
 
 class CurationRow:
-    def __init__(self, dataset: datasets.Dataset, position: int) -> None:
+    def __init__(self, records: CheckedRecords, position: int) -> None:
         self.position = position
-        self.record: Record = to_record(dataset[position], position)
-        self.name = row_name(position, self.record["id"], row_numbers(dataset)[position])
+        self.record: Record = records[position]
+        self.name = row_name(position, self.record["id"], row_numbers(records.rows)[position])
         self.notes = _take_earlier_notes(self.record["tags"])
         self.steps_done = 0
         self.exit: Exit | None = None
@@ -47,10 +44,10 @@ class CurationRow:
     def status(self) -> Status:
         return self.exit.status if self.exit else "kept"
 
-    @functools.cached_property
+    @property
     def media_keys(self) -> list[str]:
         """Of the images, and then of the clips."""
-        return [media.content_key(source) for source in (*self.record["images"], *self.record["audios"])]
+        return [medium.digest for medium in record_media(self.record)]
 
     def note_cells(self) -> dict[str, Any]:
         return {column: value for notes in self.notes.values() for column, value in notes.items()}

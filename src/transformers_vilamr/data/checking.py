@@ -1,99 +1,136 @@
-"""The checks that need no model, which `check`, `train`, `eval` and `curate` all make."""
+"""The checks that need no model, which `check`, `train`, `eval`, `curate` and `generate` all make."""
 
+import copy
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Self
 
-import datasets
 from transformers import logging
+lazy import datasets
 
 from .. import media
-from ..errors import FieldError
-from .loading import row_numbers
+from ..errors import FieldError, InputError
 from .problems import Problems
 from .record import Record, has_question, is_caption
-from .tables.arrow import ROWS_PER_CHUNK, iterate_rows
+lazy from .loading import row_numbers
+lazy from .tables.arrow import iterate_rows
 
-# An image's content key, height and width. It holds no container, so the garbage collector soon stops visiting it.
-ImageFacts = tuple[str, int, int]
+# A medium's digest and size, or why it cannot be read.
+type _Facts = tuple[str, tuple[int, int]] | str
 
-# Few, since each may hold a large photograph.
-_MOST_THREADS = 8
+_FIELDS: dict[str, media.Kind] = {"images": "image", "audios": "audio"}
+# Few of either, since each may hold a large photograph.
+_MOST_THREADS, _ROWS_PER_CHUNK = 8, 128
 # Smaller images take less time to decode than threads take to hand over.
 _PIXELS_WORTH_A_THREAD = 256 * 256
 
 
-def check_examples(dataset: datasets.Dataset, *, needs_question: bool = True) -> None:
+class CheckedRecords(Sequence[Record]):
+    """
+    Records whose `images` and `audios` hold a `Medium` for each source. Each file is read once, as this is made.
+
+    A data set's rows are fetched on demand, so that embedded media need not fit in memory.
+    """
+
+    def __init__(self, rows: datasets.Dataset | list[Record]) -> None:
+        self.rows = rows
+        self._positions: Sequence[int] = range(len(rows))
+        self._changes: dict[int, dict[str, Any]] = {}
+        only_media = rows if isinstance(rows, list) else iterate_rows(rows.select_columns(list(_FIELDS)))
+        self._facts = list(_inspect(logging.tqdm(only_media, "Checking media", len(rows), delay=5, leave=False)))
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._with_media(position := self._positions[index], self.rows[position])
+
+    def __iter__(self) -> Iterator[Record]:
+        if isinstance(self.rows, list) or not isinstance(self._positions, range):
+            return super().__iter__()
+        return map(self._with_media, self._positions, iterate_rows(self.rows), strict=True)
+
+    def select(self, changes: dict[int, dict[str, Any]]) -> Self:
+        """The rows at these positions, each with these fields replaced."""
+        selected = copy.copy(self)
+        selected._changes = {self._positions[index]: fields for index, fields in changes.items()}
+        selected._positions = list(selected._changes)
+        return selected
+
+    def media_errors(self, index: int) -> list[FieldError]:
+        reasons = [dict.fromkeys(one for one in facts if isinstance(one, str)) for facts in self._facts_at(index)]
+        named = zip(_FIELDS, reasons, strict=True)
+        return [FieldError(f"in `{field}`, {' '.join(found)}", field) for field, found in named if found]
+
+    def _facts_at(self, index: int) -> tuple[tuple[_Facts, ...], ...]:
+        return self._facts[self._positions[index]]
+
+    def _with_media(self, position: int, row: Any) -> Record:
+        """A source that cannot be read stays as it is."""
+        record = row | self._changes.get(position, {})
+        for (field, kind), found in zip(_FIELDS.items(), self._facts[position], strict=True):
+            pairs = zip(record[field], found, strict=True)
+            record[field] = [one if isinstance(facts, str) else media.Medium(kind, one, *facts) for one, facts in pairs]
+        return record
+
+
+def check_examples(dataset: datasets.Dataset, *, needs_question: bool = True) -> CheckedRecords:
     """Raise a `ValueError` that names the rows with missing or broken media, or with nothing to ask."""
     problems = Problems(row_numbers(dataset))
-    for _ in checked_rows(dataset, problems, needs_question=needs_question):
-        pass
+    records = find_problems(dataset, problems, needs_question=needs_question)
     problems.raise_if_any("cannot be used")
+    return records
 
 
-def checked_rows(
-    dataset: datasets.Dataset, problems: Problems, *, needs_question: bool = True
-) -> Iterator[tuple[Record, list[ImageFacts] | None]]:
-    """Every record, with the facts of its images or None if one is bad. What is wrong goes into `problems`."""
-    progress = logging.tqdm(iterate_rows(dataset), total=len(dataset), desc="Checking rows", delay=5, leave=False)
-    rows = enumerate(progress)
+def find_problems(dataset: datasets.Dataset, problems: Problems, *, needs_question: bool = True) -> CheckedRecords:
+    """`check_examples` without the error: what is wrong goes into `problems`."""
+    records = CheckedRecords(dataset)
+    for position, record in enumerate(iterate_rows(dataset)):
+        errors = records.media_errors(position)
+        if needs_question and not has_question(record) and not is_caption(record):
+            hint = f" If it is in another column ({', '.join(record['tags']):.200}), map that to `question`."
+            errors.append(FieldError("it has no `question`." + hint * bool(record["tags"]), "question"))
+        for error in errors:
+            problems.add(position, record["id"], error)
+    return records
+
+
+def _inspect(rows: Iterable[Any]) -> Iterator[tuple[tuple[_Facts, ...], ...]]:
+    """For each row, the facts of its images and of its clips. A file is read once, however many rows name it."""
+    known: dict[object, _Facts] = {}
+    uses_threads = True  # Until a chunk's files turn out to be small.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        images, clips = _Inspector(_inspect_image, pool), _Inspector(_inspect_audio, pool)
-        while chunk := list(itertools.islice(rows, ROWS_PER_CHUNK)):
-            image_facts = images.inspect([record["images"] for _, record in chunk])
-            clip_facts = clips.inspect([record["audios"] for _, record in chunk])
-            for (position, record), its_images, its_clips in zip(chunk, image_facts, clip_facts, strict=True):
-                errors = _media_errors("images", its_images) + _media_errors("audios", its_clips)
-                if needs_question and not has_question(record) and not is_caption(record):
-                    errors.append(_no_question(record))
-                for error in errors:
-                    problems.add(position, record["id"], error)
-                yield record, None if errors and errors[0].field == "images" else its_images
+        for chunk in itertools.batched(rows, _ROWS_PER_CHUNK, strict=False):
+            new: dict[object, tuple[media.Kind, Any]] = {}
+
+            def name(kind: media.Kind, source: Any, new: Any = new) -> object:
+                if (key := (kind, _name_of(source))) not in known:
+                    new[key] = kind, source
+                return key
+
+            names = [[[name(kind, one) for one in row[field]] for field, kind in _FIELDS.items()] for row in chunk]
+            if new:
+                found = list((pool.map if uses_threads else map)(_facts_or_reason, new.values()))
+                known.update(zip(new, found, strict=True))
+                pixels = sum(facts[1][0] * facts[1][1] for facts in found if not isinstance(facts, str))
+                uses_threads = pixels >= _PIXELS_WORTH_A_THREAD * len(found)
+            yield from (tuple([tuple([known[key] for key in keys]) for keys in row]) for row in names)
 
 
-def _no_question(record: Record) -> FieldError:
-    hint = f" If it is in another column ({', '.join(record['tags']):.200}), map that to `question`."
-    return FieldError("it has no `question`." + hint * bool(record["tags"]), "question")
+def _name_of(source: Any) -> object:
+    """Equal for sources that are known to be the same without decoding them."""
+    if isinstance(source, dict) and "array" not in source:
+        source = source["bytes"] or source["path"]
+    if isinstance(source, bytes):
+        return media.content_key(source)
+    return source if isinstance(source, str) else id(source)
 
 
-def _media_errors(field: str, facts: list[Any]) -> list[FieldError]:
-    reasons = [reason for reason in facts if isinstance(reason, str)]
-    return [FieldError(f"in `{field}`, {' '.join(dict.fromkeys(reasons))}", field)] if reasons else []
-
-
-def _inspect_image(cell: dict[str, Any]) -> ImageFacts:
-    key, (height, width) = media.inspect_image(cell)
-    return key, height, width
-
-
-def _inspect_audio(cell: dict[str, Any]) -> ImageFacts:
-    """As an image that is one sample high, so that its length decides about threads. Nothing needs its key."""
-    return "", 1, len(media.read_audio(cell)[0])
-
-
-class _Inspector:
-    """Looks at each file once, however many rows name it. For a bad one it gives the reason."""
-
-    def __init__(self, inspect: Callable[[dict[str, Any]], ImageFacts], pool: ThreadPoolExecutor) -> None:
-        self._inspect = inspect
-        self._pool = pool
-        self._known: dict[str, ImageFacts | str] = {}
-        self._uses_threads = True  # Until a chunk's files turn out to be small.
-
-    def inspect(self, rows: list[list[Any]]) -> list[list[Any]]:
-        names = [[cell["path"] if cell["bytes"] is None else media.content_key(cell) for cell in row] for row in rows]
-        named_cells = zip(itertools.chain(*names), itertools.chain(*rows), strict=True)
-        if new := {name: cell for name, cell in named_cells if name not in self._known}:
-            found = list((self._pool.map if self._uses_threads else map)(self._facts_or_reason, new.values()))
-            self._known.update(zip(new, found, strict=True))
-            pixels = sum(facts[1] * facts[2] for facts in found if not isinstance(facts, str))
-            self._uses_threads = pixels >= _PIXELS_WORTH_A_THREAD * len(found)
-        return [[self._known[name] for name in row] for row in names]
-
-    def _facts_or_reason(self, cell: dict[str, Any]) -> ImageFacts | str:
-        try:
-            return self._inspect(cell)
-        except ValueError as error:
-            return str(error)
+def _facts_or_reason(kind_and_source: tuple[media.Kind, Any]) -> _Facts:
+    try:
+        medium = media.inspect(*kind_and_source)
+    except InputError as error:
+        return str(error)
+    return medium.digest, medium.size

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 from ..errors import FieldError, InputError, default_id, row_name
-from ..media import MediaSource
+from ..media import MediaSource, Medium, inspect
 from .cells import LETTERS, SCALARS, parse_typed, to_answer, to_exact_text, to_media, to_tags, to_text, to_texts
 from .chats import CHAT_COLUMNS, chat_to_fields, is_chat
 from .columns import ANSWER_FIELDS, Mapped, to_fields
@@ -25,8 +25,8 @@ class Turn(TypedDict):
 
 class Record(TypedDict):
     id: str
-    images: list[MediaSource]
-    audios: list[MediaSource]
+    images: list[MediaSource | Medium]
+    audios: list[MediaSource | Medium]
     question: str
     context: str | None
     system: str | None
@@ -45,6 +45,11 @@ class Record(TypedDict):
 
 def has_media(record: Record) -> bool:
     return bool(record["images"] or record["audios"])
+
+
+def record_media(record: Record) -> list[Medium]:
+    """Its images, and then its clips. For a row of `CheckedRecords` this reads no file."""
+    return [inspect("image", one) for one in record["images"]] + [inspect("audio", one) for one in record["audios"]]
 
 
 def has_question(record: Record) -> bool:

@@ -18,10 +18,10 @@ from PIL import Image
 from .. import media
 from ..errors import FieldError, InputError, counted
 from ..runs.writing import replacing
-from .checking import checked_rows
+from .checking import find_problems
 from .loading import load_examples, row_numbers
 from .problems import Problems
-from .record import Record
+from .record import Record, record_media
 from .tables.arrow import iterate_rows
 from .tables.table import plain_name
 
@@ -62,7 +62,7 @@ def split_examples(
 def _links(dataset: datasets.Dataset, by: list[str]) -> Iterator[list[Hashable]]:
     """For each row, what ties it to others."""
     problems, tags = Problems(row_numbers(dataset)), [name for name in by if name != BY_MEDIA]
-    for position, (record, images) in enumerate(checked_rows(dataset, problems, needs_question=False)):
+    for position, record in enumerate(find_problems(dataset, problems, needs_question=False)):
         labels = {plain_name(name): value.strip().casefold() for name, value in _labels(record).items()}
         for tag in tags:
             if plain_name(tag) not in labels:
@@ -73,7 +73,7 @@ def _links(dataset: datasets.Dataset, by: list[str]) -> Iterator[list[Hashable]]
             (tag, labels[tag]) for tag in map(plain_name, [*tags, "question_group"]) if tag in labels
         ]
         if BY_MEDIA in by and not problems:
-            links += [key for key, _, _ in images or ()] + [media.content_key(clip) for clip in record["audios"]]
+            links += [medium.digest for medium in record_media(record)]
         yield links
     problems.raise_if_any("cannot be split")
 

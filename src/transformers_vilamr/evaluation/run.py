@@ -11,13 +11,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, ProcessorMixin, logging
+from transformers import PreTrainedModel, ProcessorMixin
 
 from ..chat.prompts import Prompts, Strategy
 from ..data.checking import check_examples
 from ..data.loading import load_examples
 from ..data.tables.arrow import iterate_rows
-from ..errors import InputError, counted, row_name
+from ..errors import InputError, RowError, counted
 from ..generation.api import generate
 from ..generation.endpoint import Endpoint
 from ..generation.identity import model_settings
@@ -72,7 +72,8 @@ class Evaluation:
         self.options = named | options
         self.processes = Processes()
 
-        check_examples(load_examples(self._records()) if without_media else task.dataset)
+        blind = (record | _NO_MEDIA for record in iterate_rows(task.dataset))
+        self._records = check_examples(load_examples(blind) if without_media else task.dataset)
         self._media_keys: list[str | None] = []
         self._settings = {"command": "eval", "without_media": without_media, "rows": len(task.questions)}
         self._settings |= {"data_digest": digest(self._read_inputs()), **named, "generation_options": options}
@@ -112,15 +113,11 @@ class Evaluation:
             self.processes.on_main(lambda: self._save_comparison(comparison))
             return comparison
 
-    def _records(self) -> Iterator[Any]:
-        return (record | _NO_MEDIA if self.without_media else record for record in iterate_rows(self.task.dataset))
-
     def _read_inputs(self) -> Iterator[object]:
-        progress = {"total": len(self.task.questions), "desc": "Reading media", "delay": 5, "leave": False}
-        for record in logging.tqdm(self._records(), **progress):
+        for record in self._records:
             identity = media_identity(record, with_description=True)
             self._media_keys.append(identity and digest([identity]))  # type: ignore[arg-type]
-            yield [record[field] for field in _INPUT_FIELDS], identity
+            yield [record.get(field) for field in _INPUT_FIELDS], identity
 
     def _folder(self, strategy: Strategy) -> RunFolder:
         has_subfolders = len(self.strategies) > 1 or strategy_folders(self.output_dir)
@@ -178,10 +175,8 @@ class Evaluation:
         # A run that stopped between two questions about an image goes on with the description that it had.
         described = {one.media_key: one for one in finished.values() if one.description_tokens and one.description}
         donors = {position: described.get(self._media_keys[position]) for position in positions}
-        examples = load_examples(
-            record | {"description": donor.description} if (donor := donors[position]) else record
-            for position, record in enumerate(self._records())
-            if position in donors
+        examples = self._records.select(
+            {position: {"description": donor.description} if donor else {} for position, donor in donors.items()}
         )
         last_reply = time.perf_counter()
 
@@ -197,8 +192,8 @@ class Evaluation:
         def on_error(index: int, error: Exception) -> None:
             row_id, media_key = self.task.questions[positions[index]]["id"], self._media_keys[positions[index]]
             reason = str(error)
-            if isinstance(error, ValueError):  # From the checks, which come before any reply.
-                reason = f"Row id '{row_id}'{reason.removeprefix(row_name(index, row_id))}"
+            if isinstance(error, RowError):  # It counts the rows of this process's share.
+                reason = f"Row id '{row_id}': {error.reason}"
                 if not self.keep_going:
                     raise InputError(f"{reason} Or set --keep-going, to count such rows as wrong.") from None
             journal.append(fields_of(Prediction(id=row_id, text="", media_key=media_key, error=reason)))

@@ -2,20 +2,23 @@
 
 import dataclasses
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
-from transformers import PreTrainedModel, ProcessorMixin, logging
+from transformers import logging
+lazy import torch
+lazy from transformers import PreTrainedModel, ProcessorMixin
 
 from ..chat.messages import description_request
 from ..chat.prompts import Prompts, Strategy
+from ..data.checking import CheckedRecords
 from ..data.record import Record, to_record
-from ..errors import InputError, row_name
+from ..errors import InputError, RowError, row_name
 from .backends import open_backend
 from .endpoint import Endpoint, EndpointError
 from .requests import Completion, Request, RequestQueue
 from .strategies import Planner, Reply, Stage, media_identity
+lazy from ..data.loading import load_examples
 
 Examples = Iterable[Mapping[str, Any]]
 
@@ -93,7 +96,7 @@ def generate(
             on_error=on_error,
         )
         try:
-            backend.run(RequestQueue(planner.turns(planner.check(backend))))
+            backend.run(RequestQueue(planner.requests(planner.check(backend))))
         except EndpointError as error:
             error.finished = dict(sorted(replies.items()))
             raise
@@ -118,60 +121,50 @@ def describe(
     description that a record has already is kept. The arguments are those of `generate`.
     """
     _check_counts(max_description_tokens=max_description_tokens, batch_size=batch_size)
-    records = list(_to_records(examples))
+    checked = _to_records(examples)
+    records = [to_record(row, position) for position, row in enumerate(checked.rows)]
     prompts = prompts or Prompts.from_processor(processor)
     seeds = random.Random(_seed_or_draw(seed, generation_options))
     with open_backend(model, processor, batch_size, generation_options) as backend:
         groups: dict[object, list[int]] = {}
-        for index, record in enumerate(records):
+        for index, record in enumerate(checked):
             try:
+                for error in checked.media_errors(index):
+                    raise error
                 if record["description"] is None and (identity := media_identity(record, with_description=False)):
                     backend.check(description_request(record, prompts), 0)
                     groups.setdefault(identity, []).append(index)
-            except ValueError as error:
-                raise InputError(f"{row_name(index, record['id'])}: {error}") from None
+            except InputError as reason:
+                raise RowError(row_name(index, record["id"]), reason) from None
 
-        def turn_for(rows: list[int]) -> Request:
+        def request_for(rows: list[int]) -> Request:
             def store(completion: Completion) -> list[Request]:
                 for index in rows:
                     records[index]["description"] = completion.text
                 bar.update()
                 return []
 
-            record = records[rows[0]]
+            record = checked[rows[0]]
             messages, name = description_request(record, prompts), row_name(rows[0], record["id"])
             return Request(messages, max_description_tokens, store, name, seeds.getrandbits(32))
 
         with _progress(len(groups)) as bar:
             try:
-                backend.run(RequestQueue(map(turn_for, groups.values())))
+                backend.run(RequestQueue(map(request_for, groups.values())))
             except EndpointError as error:
                 error.finished = {index: record for index, record in enumerate(records) if record["description"]}
                 raise
     return records
 
 
-class _LazyRecords(Sequence[Record]):
-    """A data set's rows, read on demand so that embedded media need not fit in memory."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getitem__(self, index: Any) -> Any:
-        return to_record(self._dataset[index], index)
-
-
-def _to_records(examples: Examples) -> Sequence[Record]:
+def _to_records(examples: Examples) -> CheckedRecords:
+    if isinstance(examples, CheckedRecords):
+        return examples
     if isinstance(examples, Mapping | str):
         raise InputError("`examples` must be a list of records, or what `load_examples` returns.")
-    if hasattr(examples, "features") and hasattr(examples, "__len__"):
-        from ..data.loading import load_examples  # `datasets` is slow to import, but this caller has done so.
-
-        return _LazyRecords(load_examples(examples))
-    return [to_record(row, position) for position, row in enumerate(examples)]
+    if hasattr(examples, "features") and hasattr(examples, "__len__"):  # A `Dataset`, told without importing that.
+        return CheckedRecords(load_examples(examples))
+    return CheckedRecords([to_record(row, position) for position, row in enumerate(examples)])
 
 
 def _check_counts(**counts: int | None) -> None:

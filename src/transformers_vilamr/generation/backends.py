@@ -1,7 +1,6 @@
 """Choosing the back end for a model."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 lazy from transformers import PreTrainedModel, ProcessorMixin
@@ -9,36 +8,21 @@ lazy from transformers import PreTrainedModel, ProcessorMixin
 from .endpoint import Endpoint
 from .requests import Backend
 
+# A local model does not pay for importing `openai`, nor an endpoint for `torch`.
+lazy from ..runtime.families import can_run_unpadded
+lazy from .endpoint.backend import EndpointBackend
+lazy from .engine.sampling import is_supported
+lazy from .engine.scheduler import Engine
+lazy from .local import LocalModel
+lazy from .plain import PlainBackend
+
 
 def open_backend(
     model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None, batch_size: int | None, options: dict[str, Any]
 ) -> contextlib.AbstractContextManager[Backend]:
-    """`options` are fields of `GenerationConfig`. Inside, a local model is in evaluation mode."""
+    """`options` are fields of `GenerationConfig`."""
     if isinstance(model, Endpoint):
-        from .endpoint.backend import EndpointBackend  # A local model does not pay for importing `openai`.
-
         return contextlib.closing(EndpointBackend(model, options, batch_size))
-    return _open_local_backend(model, processor, batch_size, options)
-
-
-@contextlib.contextmanager
-def _open_local_backend(
-    model: PreTrainedModel, processor: ProcessorMixin | None, batch_size: int | None, options: dict[str, Any]
-) -> Iterator[Backend]:
-    from ..runtime.attention import can_run_unpadded
-    from .engine import sampling  # Nor does an endpoint pay for importing `torch`.
-    from .engine.scheduler import Engine
-    from .local import LocalModel
-    from .plain import PlainBackend
-
     local = LocalModel(model, processor, options)
-    training_modules = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        if can_run_unpadded(model) and sampling.is_supported(local.config):
-            yield Engine(local, batch_size)
-        else:
-            yield PlainBackend(local, batch_size)
-    finally:
-        for module in training_modules:
-            module.training = True
+    backend = Engine if can_run_unpadded(model) and is_supported(local.config) else PlainBackend
+    return contextlib.nullcontext(backend(local, batch_size))

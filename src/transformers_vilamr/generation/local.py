@@ -6,31 +6,27 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel, ProcessorMixin
 
-from .. import media
-from ..chat.encoder import ChatTokenizer
-from ..chat.media_inputs import MediaProcessor
-from ..chat.messages import Message, media_parts
+from ..chat.encoder import ChatEncoder
+from ..chat.messages import Message
+from ..chat.template import ChatTemplate
 from ..errors import InputError
+from ..runtime.families import context_length, family_of
+from ..runtime.views import inference_view
 from .requests import Completion
 
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p")
 
 
-def context_length(model: PreTrainedModel) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
-
-
-def stop_token_ids(config: GenerationConfig, chat: ChatTokenizer) -> list[int]:
+def stop_token_ids(config: GenerationConfig, template: ChatTemplate) -> list[int]:
     """The config's, and the token with which the chat template ends a reply."""
     configured = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    return [token for token in dict.fromkeys([*configured, chat.stop_token_id]) if token is not None]
+    return [token for token in dict.fromkeys([*configured, template.stop_token_id]) if token is not None]
 
 
 class LocalModel:
     def __init__(self, model: PreTrainedModel, processor: ProcessorMixin, options: dict[str, Any]) -> None:
-        self.model = model
-        self.chat = ChatTokenizer(processor)
-        self.media = MediaProcessor(processor)
+        self.encoder = ChatEncoder(processor, family_of(model))
+        self.model = inference_view(model)
         self.context_length = context_length(model)
 
         self.config = copy.deepcopy(model.generation_config)
@@ -46,16 +42,10 @@ class LocalModel:
         if not settings["do_sample"]:
             settings |= dict.fromkeys(_SAMPLING_OPTIONS)
         self.config.update(**settings)
-        self.config.eos_token_id = stop_token_ids(self.config, self.chat)
+        self.config.eos_token_id = stop_token_ids(self.config, self.encoder.template)
 
     def check(self, messages: list[Message], reserved_tokens: int) -> None:
-        length = reserved_tokens
-        for part in media_parts(messages):
-            self.media.placeholder(part["type"])
-            is_image = part["type"] == "image"
-            medium = self.media.image_layout(media.check_image(part["image"])) if is_image else self.media.prepare(part)
-            length += medium.num_tokens - 1
-        length += len(self.chat.tokenize(self.chat.render(messages, add_generation_prompt=True)))
+        length = reserved_tokens + len(self.encoder.prompt(messages, self.encoder.media.layout).ids)
         if self.context_length and length >= self.context_length:
             remedy = "Shorten it, or lower `max_description_tokens`" if reserved_tokens else "Shorten it"
             raise InputError(f"its prompt takes {length} tokens, but the model reads {self.context_length}. {remedy}.")
@@ -67,12 +57,12 @@ class LocalModel:
 
     def decode(self, ids: Sequence[int]) -> str:
         ids = ids[:-1] if ids and ids[-1] in self.config.eos_token_id else ids
-        return self.chat.tokenizer.decode(ids, skip_special_tokens=True).strip()
+        return self.encoder.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
     def completion(self, ids: Sequence[int], logprobs: Sequence[float] | None, context: object = None) -> Completion:
         stopped = bool(ids) and ids[-1] in self.config.eos_token_id
         token_logprobs = None
         if logprobs is not None:
-            texts = [self.chat.tokenizer.decode([token]) for token in ids[: len(ids) - stopped]]
+            texts = [self.encoder.tokenizer.decode([token]) for token in ids[: len(ids) - stopped]]
             token_logprobs = list(zip(texts, logprobs, strict=False))
         return Completion(self.decode(ids), len(ids), "stop" if stopped else "length", token_logprobs, context)

@@ -7,7 +7,8 @@ import dataclasses
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
-from ..chat.messages import Message, media_parts
+from ..chat.messages import Message, media_of
+from ..errors import InputError
 from .local import LocalModel
 from .requests import Completion, Request, RequestQueue
 
@@ -24,38 +25,46 @@ class PlainBackend:
 
     def run(self, queue: RequestQueue) -> None:
         while batch := self._next_batch(queue):
-            try:
-                completions = self._generate(batch)
-            except Exception as error:
-                if len(batch) == 1 or not should_reduce_batch_size(error):
-                    raise
-                self.batch_size = len(batch) // 2
-                queue.put_back(batch)
-                continue
-            for turn, completion in zip(batch, completions, strict=True):
-                if turn.on_text:
-                    turn.on_text(completion.text)
-                queue.complete(turn, completion)
+            self._complete(batch, queue)
+
+    def _complete(self, batch: list[Request], queue: RequestQueue) -> None:
+        try:
+            completions = self._generate(batch)
+        except InputError as error:
+            if len(batch) == 1:
+                queue.fail(batch[0], error)
+            else:  # Find out which request it is.
+                for request in batch:
+                    self._complete([request], queue)
+        except RuntimeError as error:
+            if len(batch) == 1 or not should_reduce_batch_size(error):
+                raise
+            self.batch_size = len(batch) // 2
+            queue.put_back(batch)
+        else:
+            for request, completion in zip(batch, completions, strict=True):
+                if request.on_text:
+                    request.on_text(completion.text)
+                queue.complete(request, completion)
 
     def _next_batch(self, queue: RequestQueue) -> list[Request]:
         batch: list[Request] = []
-        while len(batch) < self.batch_size and (turn := queue.pop()):
-            if turn.max_new_tokens == 0:
-                queue.complete(turn, self.local.completion([], None))
-            elif batch and turn.max_new_tokens != batch[0].max_new_tokens:
-                queue.put_back([turn])
+        while len(batch) < self.batch_size and (request := queue.pop()):
+            if request.max_new_tokens == 0:
+                queue.complete(request, self.local.completion([], None))
+            elif batch and request.max_new_tokens != batch[0].max_new_tokens:
+                queue.put_back([request])
                 break
             else:
-                batch.append(turn)
+                batch.append(request)
         return batch
 
     def _generate(self, batch: list[Request]) -> list[Completion]:
         local, model = self.local, self.local.model
-        inputs = local.media.processor(
-            **local.chat.for_processor(
-                [local.chat.render(turn.messages, add_generation_prompt=True) for turn in batch]
-            ),
-            **local.media.processor_arguments([media_parts(turn.messages) for turn in batch]),
+        template, media = local.encoder.template, local.encoder.media
+        inputs = media.processor(
+            **template.for_processor([template.render(one.messages, add_generation_prompt=True) for one in batch]),
+            **media.processor_arguments([media_of(one.messages) for one in batch]),
             padding=True,
             padding_side="left",
             return_tensors="pt",
@@ -63,19 +72,22 @@ class PlainBackend:
         prompt_length = inputs["input_ids"].shape[1]
         if len(batch) > 1 and local.room_for_reply(prompt_length, batch[0].max_new_tokens) < batch[0].max_new_tokens:
             # The context's end would cut the short rows off together with the longest.
-            return [completion for turn in batch for completion in self._generate([turn])]
+            return [completion for request in batch for completion in self._generate([request])]
 
         config = copy.deepcopy(local.config)
         config.update(
             max_new_tokens=local.room_for_reply(prompt_length, batch[0].max_new_tokens),
-            pad_token_id=local.chat.tokenizer.pad_token_id,
-            output_logits=any(turn.needs_logprobs for turn in batch),
+            pad_token_id=local.encoder.tokenizer.pad_token_id,
+            output_logits=any(request.needs_logprobs for request in batch),
             return_dict_in_generate=True,
         )
         with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
             if config.do_sample:  # Seeding reaches every device, also those whose state is not put back.
                 torch.manual_seed(batch[0].seed)
-            output = model.generate(**inputs, generation_config=config, tokenizer=local.chat.tokenizer)
+            # Under FSDP each rank holds the whole model here, and must not wait for the others' steps.
+            output = model.generate(
+                **inputs, generation_config=config, tokenizer=local.encoder.tokenizer, synced_gpus=False
+            )
 
         logprobs = None
         if config.output_logits:
@@ -94,6 +106,6 @@ class PlainBackend:
         return dataclasses.replace(self.local.completion(ids[:end], logprobs), finish_reason="stop")
 
     def _has_stopped(self, ids: list[int]) -> bool:
-        config, text = self.local.config, self.local.chat.tokenizer.decode(ids)
+        config, text = self.local.config, self.local.encoder.tokenizer.decode(ids)
         stop_strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or []
         return any(token in config.eos_token_id for token in ids) or any(stop in text for stop in stop_strings)

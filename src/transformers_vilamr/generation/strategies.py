@@ -1,4 +1,4 @@
-"""The strategies, as turns that lead to other turns."""
+"""The strategies, as requests that lead to other requests."""
 
 import collections
 import dataclasses
@@ -10,13 +10,12 @@ from typing import Literal
 
 import xxhash
 
-from .. import media
 from ..chat.answers import read_answer
 from ..chat.messages import Message, description_request, to_messages
 from ..chat.prompts import Prompts, Strategy
-from ..data.record import Record, has_media, has_question
-from ..errors import InputError, row_name
-from .endpoint import EndpointRowError
+from ..data.checking import CheckedRecords
+from ..data.record import Record, has_media, has_question, record_media
+from ..errors import InputError, RowError, row_name
 from .requests import Backend, Completion, FinishReason, Request
 
 Stage = Literal["description", "reply"]
@@ -56,9 +55,9 @@ class Reply:
 
 @dataclasses.dataclass(kw_only=True)
 class Planner:
-    """Turns records into turns, and their completions into replies."""
+    """Makes records into requests, and their completions into replies."""
 
-    records: Sequence[Record]
+    records: CheckedRecords
     prompts: Prompts
     max_new_tokens: int
     max_description_tokens: int
@@ -76,7 +75,7 @@ class Planner:
         self._repeats: dict[int, int] = {}  # How many earlier rows have this row's id, where any do.
 
     def check(self, backend: Backend) -> list[list[int]]:
-        """Refuse a bad row before any work. Returns the rows in groups that can share their media's turn."""
+        """Refuse a bad row before any work. Returns the rows in groups that can share their media's prefill."""
         groups: dict[object, list[int]] = {}
         uses: collections.Counter[str] = collections.Counter()
         for index, record in enumerate(self.records):
@@ -84,20 +83,22 @@ class Planner:
                 self._repeats[index] = repeats
             uses[record["id"]] += 1
             try:
+                for error in self.records.media_errors(index):
+                    raise error
                 if not has_question(record):
                     raise InputError("it has no `question`.")
                 description = (record["description"] or "") if self._describes and has_media(record) else None
                 messages = to_messages(record, self.prompts, reason=self._reasons, description=description)
                 backend.check(messages, self.max_description_tokens if description == "" else 0)
                 groups.setdefault(media_identity(record, self._describes) or index, []).append(index)
-            except ValueError as error:
-                refusal = InputError(f"{row_name(index, record['id'])}: {error}")
+            except InputError as reason:
+                refusal = RowError(row_name(index, record["id"]), reason)
                 if self.on_error is None:
                     raise refusal from None
                 self.on_error(index, refusal)
         return list(groups.values())
 
-    def turns(self, groups: list[list[int]]) -> Iterator[Request]:
+    def requests(self, groups: list[list[int]]) -> Iterator[Request]:
         for rows in groups:
             if self.prompts.strategy == "auto":
                 yield from self._share_media(rows, self._try_directly)
@@ -112,19 +113,19 @@ class Planner:
                 return [self._answer(index, description.context, description) for index in rows]
 
             messages, limit = description_request(record, self.prompts), self.max_description_tokens
-            return [self._turn(rows, "description", messages, limit, ask_questions, context, keep_context=True)]
+            return [self._request(rows, "description", messages, limit, ask_questions, context, keep_context=True)]
         return self._share_media(rows, lambda rows, context: [self._answer(row, context) for row in rows], context)
 
     def _share_media(
         self, rows: list[int], then: Callable[[list[int], object], Sequence[Request]], context: object = None
     ) -> Sequence[Request]:
-        """Read what the rows' chats have in common once, ahead of their questions."""
+        """Prefill what the rows' chats have in common once, ahead of their questions."""
         record, is_auto = self.records[rows[0]], self.prompts.strategy == "auto"
         if context is not None or not has_media(record) or (len(rows) == 1 and not is_auto):
             return then(rows, context)
         description = record["description"] if self._describes and not is_auto else None
         opening = to_messages(record, self.prompts, reason=False, description=description)
-        return [self._turn(rows, "reply", opening, 0, lambda read: then(rows, read.context), keep_context=True)]
+        return [self._request(rows, "reply", opening, 0, lambda read: then(rows, read.context), keep_context=True)]
 
     def _try_directly(self, rows: list[int], context: object) -> list[Request]:
         """The unsure rows wait for the others, so that one description serves them all."""
@@ -134,7 +135,7 @@ class Planner:
             pending.remove(index)
             return self._answer_all(sorted(unsure), context) if unsure and not pending else []
 
-        def turn_for(index: int) -> Request:
+        def request_for(index: int) -> Request:
             def judge(completion: Completion) -> Sequence[Request]:
                 reply = self._reply(index, completion, described=False, reasoned=False)
                 confidence = _answer_probability(completion, reply)
@@ -147,15 +148,17 @@ class Planner:
                     unsure.append(index)
                 return settle(index)
 
-            def give_up(error: EndpointRowError) -> Sequence[Request]:
+            def give_up(error: Exception) -> Sequence[Request]:
                 self._give_up([index], error)
                 return settle(index)
 
             messages = to_messages(self.records[index], self.prompts, reason=False)
-            turn = self._turn([index], "reply", messages, self.max_new_tokens, judge, context)
-            return dataclasses.replace(turn, needs_logprobs=True, on_text=None, on_error=turn.on_error and give_up)
+            request = self._request([index], "reply", messages, self.max_new_tokens, judge, context)
+            return dataclasses.replace(
+                request, needs_logprobs=True, on_text=None, on_error=request.on_error and give_up
+            )
 
-        return [turn_for(index) for index in rows]
+        return [request_for(index) for index in rows]
 
     def _answer(self, index: int, context: object, generated: Completion | None = None) -> Request:
         record = self.records[index]
@@ -179,9 +182,9 @@ class Planner:
             return []
 
         messages = to_messages(record, self.prompts, reason=self._reasons, description=description)
-        return self._turn([index], "reply", messages, self.max_new_tokens, deliver, context)
+        return self._request([index], "reply", messages, self.max_new_tokens, deliver, context)
 
-    def _turn(
+    def _request(
         self,
         rows: list[int],
         stage: Stage,
@@ -191,14 +194,14 @@ class Planner:
         context: object = None,
         keep_context: bool = False,
     ) -> Request:
-        """The turn that `rows` wait for. The first of them names it."""
+        """The request that `rows` wait for. The first of them names it."""
         record_id, on_text = self.records[rows[0]]["id"], self.on_text
         return Request(
             messages=messages,
             max_new_tokens=max_new_tokens,
             then=then,
             row_name=row_name(rows[0], record_id),
-            # A seed for each turn, so that a sample does not depend on what shares its batch, or on the row's place.
+            # A seed for each request, so that a sample does not depend on what shares its batch, or on the row's place.
             seed=xxhash.xxh32_intdigest(f"{self.seed} {record_id} {self._repeats.get(rows[0], 0)} {stage}".encode()),
             context=context,
             keep_context=keep_context,
@@ -206,7 +209,7 @@ class Planner:
             on_error=functools.partial(self._give_up, rows) if self.on_error else None,
         )
 
-    def _give_up(self, rows: list[int], error: EndpointRowError) -> Sequence[Request]:
+    def _give_up(self, rows: list[int], error: Exception) -> Sequence[Request]:
         for index in rows:
             self._first_tries.pop(index, None)
             if self.on_error:
@@ -237,7 +240,7 @@ def media_identity(record: Record, with_description: bool) -> tuple[object, ...]
     """Equal for records whose first turn of Chain-of-Description is the same. None if there is nothing to describe."""
     if not has_media(record):
         return None
-    keys = tuple(media.content_key(source) for source in (*record["images"], *record["audios"]))
+    keys = tuple(medium.digest for medium in record_media(record))
     return keys, record["system"], *record["image_marks"], with_description and record["description"]
 
 

@@ -1,9 +1,9 @@
 """Decoding media: the one way in, for the processor and the data alike."""
 
-from ..model.image_decoding import MAX_EDGE, MAX_PIXELS, check_image, load_image
+from ..model.image_decoding import MAX_EDGE, MAX_PIXELS, load_image
 from ..model.media_files import MAX_DOWNLOAD_BYTES, MAX_FILE_BYTES, MediaSource, fetch, is_url, name_of
 from .audio import MAX_AUDIO_SECONDS, load_audio, read_audio
-from .content import content_key, inspect_image, media_kind, to_bytes
+from .medium import Kind, Medium, content_key, inspect, media_kind, to_bytes
 
 __all__ = [
     "MAX_AUDIO_SECONDS",
@@ -11,11 +11,12 @@ __all__ = [
     "MAX_EDGE",
     "MAX_FILE_BYTES",
     "MAX_PIXELS",
+    "Kind",
     "MediaSource",
-    "check_image",
+    "Medium",
     "content_key",
     "fetch",
-    "inspect_image",
+    "inspect",
     "is_url",
     "load_audio",
     "load_image",

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
-import xxhash
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from .errors import InputError
@@ -43,10 +42,6 @@ _UPRIGHT_BY = {
 _DECODER_ERRORS = (OSError, SyntaxError, TypeError, ValueError, LookupError, EOFError, RuntimeError, struct.error)
 _TOO_LARGE = f"is over the limit of {MAX_PIXELS // 10**6} megapixels, or of {MAX_EDGE:,} pixels a side. Scale it down."
 
-# By a digest of the file. A run checks an image before it starts, and again for each question about it.
-_decoded_sizes: dict[bytes, tuple[int, int]] = {}
-_MOST_SIZES_KEPT = 100_000
-
 _pillow_limit_lock = threading.Lock()
 # Pillow warns at its limit and refuses at twice that. In between, we refuse.
 warnings.filterwarnings("ignore", f".*exceeds limit of {MAX_PIXELS} pixels", Image.DecompressionBombWarning)
@@ -63,14 +58,7 @@ def load_image(source: MediaSource) -> Image.Image:
         return _as_shown(image)
 
 
-def check_image(source: MediaSource) -> tuple[int, int]:
-    """The upright (height, width) of an image that `load_image` can read. Whole JPEGs and PNGs are not decoded."""
-    if isinstance(source, Image.Image | np.ndarray):
-        return load_image(source).size[::-1]
-    return read_checked(source, scans_jpeg=False)[1]
-
-
-def read_checked(source: MediaSource, scans_jpeg: bool) -> tuple[bytes, tuple[int, int]]:
+def read_checked(source: MediaSource) -> tuple[bytes, tuple[int, int]]:
     """A file's content and upright (height, width). JPEG has no checksum: only a scan finds damage in its middle."""
     with open_image(source) as (image, file):
         file.seek(0)
@@ -78,24 +66,13 @@ def read_checked(source: MediaSource, scans_jpeg: bool) -> tuple[bytes, tuple[in
         if image.format == "PNG" and not png_may_be_rotated(content):
             image.verify()
         elif image.format in ("JPEG", "MPO"):
-            if scans_jpeg or not content.endswith(END_OF_JPEG):
-                image.draft(None, (1, 1))
-                image.load()
+            image.draft(None, (1, 1))
+            image.load()
             if orientation_of(image) in (5, 6, 7, 8):
                 width, height = height, width
-        else:
-            width, height = _decoded_size(image, content)
+        else:  # In the other formats, only a whole decoding finds damage.
+            width, height = _as_shown(image).size
     return content, (height, width)
-
-
-def _decoded_size(image: Image.Image, content: bytes) -> tuple[int, int]:
-    """For the formats in which only a whole decoding finds damage."""
-    digest = xxhash.xxh3_128_digest(content)
-    if (size := _decoded_sizes.get(digest)) is None:
-        if len(_decoded_sizes) >= _MOST_SIZES_KEPT:
-            _decoded_sizes.clear()
-        size = _decoded_sizes[digest] = _as_shown(image).size
-    return size
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Attention in bfloat16 on a CPU, where PyTorch's fused kernel gains nothing from that type."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -8,8 +7,6 @@ from torch.nn import functional as F
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
-
-from .attention import attention_switched, without_adapters
 
 _IMPLEMENTATION = "vilamr_head_by_head"
 # Within this range, one head's scores are worth a call and still fit in the processor's cache.
@@ -55,8 +52,8 @@ AttentionInterface.register(_IMPLEMENTATION, _attend_head_by_head)
 AttentionMaskInterface.register(_IMPLEMENTATION, sdpa_mask)
 
 
-def fast_vision_attention(model: PreTrainedModel) -> contextlib.AbstractContextManager[None]:
-    config = getattr(without_adapters(model).config, "vision_config", None)
-    if model.device.type != "cpu" or config is None or config._attn_implementation != "sdpa":
-        return contextlib.nullcontext()
-    return attention_switched(config, _IMPLEMENTATION)
+def use_fast_vision_attention(view: PreTrainedModel) -> None:
+    """It changes the config, so it is for an `inference_view`."""
+    config = getattr(view.config, "vision_config", None)
+    if view.device.type == "cpu" and config is not None and config._attn_implementation == "sdpa":
+        config._attn_implementation = _IMPLEMENTATION

@@ -1,9 +1,5 @@
 """Linear layers whose weights stay in oneDNN's own layout. A CPU would otherwise rearrange them at every call."""
 
-import contextlib
-import functools
-from collections.abc import Iterator
-
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -27,8 +23,6 @@ class _PackedForward:
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         tokens = input.shape[:-1].numel()
-        if tokens == 1 and input.dtype == torch.bfloat16:
-            return self._without_onednn(input)
         self._calls += 1 + tokens // _TOKENS_PER_SMALL_CALL
         if self._calls <= _CALLS_BEFORE_PACKING or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
             return nn.Linear.forward(self._layer, input)
@@ -42,35 +36,11 @@ class _PackedForward:
     def _packed(self, input: torch.Tensor) -> torch.Tensor:
         return torch.ops.mkldnn._linear_pointwise.default(input, self._weight, self._layer.bias, "none", [], "")
 
-    def __reduce__(self) -> tuple[object, ...]:
-        """A copy of the model outlives `packed_weights`, and its weights may change, so it runs as usual."""
-        return functools.partial, (nn.Linear.forward, self._layer)
 
-    def _without_onednn(self, input: torch.Tensor) -> torch.Tensor:
-        """
-        For one token, PyTorch's own kernel is as fast, and needs no setting up.
-
-        Only this process-wide switch selects it: `torch.mv` goes to oneDNN too. Meanwhile another thread may get a
-        slower kernel. The switch was on, or this layer would not have been packed.
-        """
-        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-        try:
-            return nn.Linear.forward(self._layer, input)
-        finally:
-            torch.backends.mkldnn.enabled = True  # type: ignore[assignment]
-
-
-@contextlib.contextmanager
-def packed_weights(model: nn.Module) -> Iterator[None]:
-    """Inside, the weights must not change."""
-    layers = _packable_layers(model)
-    for layer in layers:
+def pack_weights(view: nn.Module) -> None:
+    """It changes the layers, so it is for an `inference_view`, and the weights must stay as they are."""
+    for layer in _packable_layers(view):
         layer.forward = _PackedForward(layer)  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
 
 
 def _packable_layers(model: nn.Module) -> list[nn.Linear]:

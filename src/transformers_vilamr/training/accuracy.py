@@ -3,12 +3,12 @@
 import collections
 from statistics import fmean
 
-import datasets
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from transformers import PreTrainedModel, ProcessorMixin
 
-from ..data.tables.arrow import iterate_rows
+from ..chat.prompts import Strategy
+from ..data.checking import CheckedRecords
 from ..evaluation.results import Prediction
 from ..evaluation.scoring.classes import summarize_classes
 from ..evaluation.scoring.metrics import load_metric
@@ -20,23 +20,23 @@ from .preflight import taught_strategy
 def generated_accuracy(
     model: PreTrainedModel,
     processor: ProcessorMixin,
-    dataset: datasets.Dataset,
+    records: CheckedRecords,
     max_new_tokens: int,
     metric: str = "exact",
 ) -> dict[str, float]:
     """Overall and for each pool. Each rank answers its share, and each row is asked as it would be trained."""
     state, score_answer = PartialState(), load_metric(metric)
-    share = dataset.select(range(state.process_index, len(dataset), state.num_processes))
-    by_strategy = collections.defaultdict(list)
-    for record in iterate_rows(share):
-        if record["answer"] is not None and record["question"]:
-            by_strategy[taught_strategy(record)].append(record | {"description": None})
+    by_strategy: dict[Strategy, dict[int, dict[str, None]]] = collections.defaultdict(dict)
+    for position in range(state.process_index, len(records), state.num_processes):
+        if (record := records[position])["answer"] is not None and record["question"]:
+            by_strategy[taught_strategy(record)][position] = {"description": None}
 
     rows = []
-    for strategy, records in by_strategy.items():
+    for strategy, changes in by_strategy.items():
+        share = records.select(changes)
         limits = {"max_new_tokens": max_new_tokens, "max_description_tokens": max_new_tokens}
-        replies = generate(model, processor, records, strategy, **limits)  # type: ignore[arg-type]
-        for record, reply in zip(records, replies, strict=True):
+        replies = generate(model, processor, share, strategy, **limits)  # type: ignore[arg-type]
+        for record, reply in zip(share, replies, strict=True):
             rows.append(score_row(record, Prediction.from_reply(reply), score_answer, cluster=record["id"]))
     rows = gather_object(rows)
 

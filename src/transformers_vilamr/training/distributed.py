@@ -1,7 +1,6 @@
 """What DDP and FSDP2 need from the trainer, so that every rank takes part in the same exchanges in the same order."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -123,11 +122,9 @@ def unsharded(accelerator: Accelerator, model: nn.Module, inner: PreTrainedModel
         unit.set_reshard_after_forward(False, recurse=False)
     for unit in units:
         unit.unshard()
-    generate, inner.generate = inner.generate, functools.partial(inner.generate, synced_gpus=False)
     try:
         yield
     finally:
-        inner.generate = generate
         for unit in resharding:
             unit.set_reshard_after_forward(plugin.reshard_after_forward, recurse=False)
         for unit in units:

@@ -9,16 +9,18 @@ from typing import Any
 import datasets
 from transformers import AutoConfig
 
-from ..chat.media_inputs import MediaProcessor, PreparedMedium
+from ..chat.encoder import ChatEncoder
+from ..chat.media_inputs import PreparedMedium
 from ..chat.prompts import Prompts
 from ..checkpoints.loading import find_base, is_adapter, load_processor
 from ..constants import DEFAULT_DONOR
 from ..data.benchmarks import load_questions
-from ..data.checking import checked_rows
+from ..data.checking import find_problems
 from ..data.loading import row_numbers
 from ..data.problems import DataError, Problem, Problems
 from ..errors import counted
-from .batches.labels import Labeller
+from ..media import Medium
+from .batches.collator import RecordCollator
 from .preflight import DataSummary, RowMeasurer, summarize_rows
 
 # Tokenising takes far longer than any check, so a large data set is measured on a sample and on its longest rows.
@@ -49,13 +51,14 @@ def inspect_data(
         dataset, problems = error.dataset, error.problems
 
     if training is None:
-        keys = {key for _, images in checked_rows(dataset, problems) for key, _, _ in images or ()}
+        records = find_problems(dataset, problems)
+        keys = {image.digest for record in records for image in record["images"] if isinstance(image, Medium)}
         return Inspection(list(problems), _describe(dataset, len(keys)))
     measurer = _measurer(model, training.get("max_length"))
     summary = summarize_rows(dataset, measurer, problems)
     inspection = Inspection([], _describe(dataset, len({key for keys in summary.image_keys for key in keys})))
     if any(summary.estimated_lengths):
-        inspection.facts["Tokens"] = _describe_lengths(dataset, summary, measurer)
+        inspection.facts["Tokens"] = _describe_lengths(summary, measurer)
     try:
         inspection.facts["Training"] = _describe_rounds(summary, training)
     except DataError:
@@ -66,11 +69,11 @@ def inspect_data(
     return inspection
 
 
-class _OneView(MediaProcessor):
+class _OneViewMeasurer(RowMeasurer):
     """The default model gives every image the tokens that its donor gives one unsplit image."""
 
-    def image_layout(self, size: tuple[int, int]) -> PreparedMedium:
-        return super().image_layout((64, 64))
+    def layout(self, image: Medium) -> PreparedMedium:
+        return super().layout(dataclasses.replace(image, size=(64, 64)))
 
 
 def _measurer(model: str | None, max_length: int | None) -> RowMeasurer:
@@ -86,9 +89,8 @@ def _measurer(model: str | None, max_length: int | None) -> RowMeasurer:
         ) from None
     if model is None:
         processor.image_processor.do_image_splitting = False
-    return RowMeasurer(
-        Labeller(processor, Prompts.from_processor(processor)),
-        (MediaProcessor if model else _OneView)(processor),
+    return (RowMeasurer if model else _OneViewMeasurer)(
+        RecordCollator(encoder=ChatEncoder(processor), prompts=Prompts.from_processor(processor)),
         max_length or getattr(config.get_text_config(), "max_position_embeddings", None),
     )
 
@@ -106,10 +108,9 @@ def _describe(dataset: datasets.Dataset, num_images: int) -> dict[str, str]:
     }
 
 
-def _describe_lengths(dataset: datasets.Dataset, summary: DataSummary, measurer: RowMeasurer) -> str:
+def _describe_lengths(summary: DataSummary, measurer: RowMeasurer) -> str:
     def count(positions: list[int]) -> list[int]:
-        rows = checked_rows(dataset.select(positions), Problems(positions))
-        return sorted(measurer.count_tokens(record, images) for record, images in rows)
+        return sorted(measurer.count_tokens(summary.records[position]) for position in positions)
 
     usable = [position for position, length in enumerate(summary.estimated_lengths) if length]
     lengths = count(random.Random(0).sample(usable, min(len(usable), _ROWS_SAMPLED)))

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from ..runtime.attention import without_adapters
+from ..runtime.families import without_adapters
 from .configuration import ViLaMRTrainingConfig
 from .trainable import has_connector
 

@@ -2,7 +2,6 @@
 
 import array
 import collections
-import copy
 import dataclasses
 import math
 import sys
@@ -10,24 +9,28 @@ from collections.abc import Hashable, MutableSequence, Sequence
 
 import datasets
 import xxhash
+from transformers import logging
 
-from ..chat.media_inputs import MediaProcessor
-from ..chat.messages import Message, media_parts
+from ..chat.media_inputs import PreparedMedium
+from ..chat.messages import Message, media_of
 from ..chat.prompts import Strategy
-from ..data.checking import ImageFacts, checked_rows
+from ..data.checking import CheckedRecords, find_problems
 from ..data.loading import row_numbers
 from ..data.problems import Problems
-from ..data.record import REASONING, UNDERSTANDING, Record
+from ..data.record import REASONING, UNDERSTANDING, Record, record_media
 from ..errors import FieldError, InputError
-from .batches.labels import Labeller
+from ..media import Medium
+from .batches.collator import RecordCollator
 
 _BYTES_PER_TOKEN = 4
 # For pieces that a tokenizer adds at the edges of a text, and for a closing stop token.
 _SLACK_TOKENS = 4
+_STAND_IN = Medium("image", b"", "", (64, 64))
 
 
 @dataclasses.dataclass
 class DataSummary:
+    records: CheckedRecords
     pools: list[str | None]
     image_keys: list[tuple[str, ...]]  # Of each row's images, by content.
     estimated_lengths: MutableSequence[int]
@@ -52,27 +55,30 @@ def taught_strategy(record: Record) -> Strategy:
     return "cod+cot" if record["description"] else "cot"
 
 
-def check_rows(
-    dataset: datasets.Dataset, labeller: Labeller, images: MediaProcessor, max_length: int | None
-) -> DataSummary:
+def check_rows(dataset: datasets.Dataset, collator: RecordCollator, max_length: int | None) -> DataSummary:
     problems = Problems(row_numbers(dataset))
-    summary = summarize_rows(dataset, RowMeasurer(labeller, images, max_length), problems)
+    summary = summarize_rows(dataset, RowMeasurer(collator, max_length), problems)
     problems.raise_if_any("cannot be trained on")
     return summary
 
 
 def summarize_rows(dataset: datasets.Dataset, measurer: RowMeasurer, problems: Problems) -> DataSummary:
     """It has an entry for every row, also for those that it adds to `problems`."""
-    summary = DataSummary([], [], array.array("q"), "cod", collections.Counter(), "", problems.row_numbers)
+    records = find_problems(dataset, problems)
+    summary = DataSummary(records, [], [], array.array("q"), "cod", collections.Counter(), "", problems.row_numbers)
     in_understanding: collections.Counter[Strategy] = collections.Counter()
     in_other_rows: collections.Counter[Strategy] = collections.Counter()
     digest = xxhash.xxh3_128()
-    for position, (record, images) in enumerate(checked_rows(dataset, problems)):
+    for position, record in enumerate(logging.tqdm(records, desc="Checking rows", delay=5, leave=False)):
+        # A broken image is a problem already. A stand-in for it lets the rest of its row be checked.
+        record["images"] = [image if isinstance(image, Medium) else _STAND_IN for image in record["images"]]
         try:
-            keys, length, text = measurer.estimate(record, images)
-        except ValueError as error:
+            keys, length, text = measurer.estimate(record)
+        except InputError as error:
             problems.add(position, record["id"], error)
-            keys, length, text = tuple(key for key, _, _ in images or ()), 0, b""
+            keys, length, text = tuple(image.digest for image in record_media(record | {"audios": []})), 0, b""
+        if _STAND_IN.digest in keys:
+            keys, length = (), 0
         summary.pools.append(record["pool"] and sys.intern(record["pool"]))
         summary.image_keys.append(keys)
         summary.estimated_lengths.append(length)
@@ -90,38 +96,34 @@ def summarize_rows(dataset: datasets.Dataset, measurer: RowMeasurer, problems: P
 
 
 class RowMeasurer:
-    def __init__(self, labeller: Labeller, images: MediaProcessor, max_length: int | None) -> None:
-        self.labeller = labeller
-        self.images = images
+    def __init__(self, collator: RecordCollator, max_length: int | None) -> None:
+        self.collator = collator
         self.max_length = max_length
         # Whether an answer can be given in words is slow to tell, and changes the length by one option at most.
-        self._by_letter = copy.copy(labeller)
-        self._by_letter.prompts = dataclasses.replace(labeller.prompts, answer_in_words=False)
+        prompts = dataclasses.replace(collator.prompts, answer_in_words=False)
+        self._by_letter = dataclasses.replace(collator, prompts=prompts)
         self._template_lengths: dict[tuple[object, ...], int] = {}
 
-    def estimate(self, record: Record, images: list[ImageFacts] | None) -> tuple[tuple[str, ...], int, bytes]:
-        """The row's image keys, its estimated length and its text. Without `images`, only the text counts."""
+    def layout(self, image: Medium) -> PreparedMedium:
+        return self.collator.encoder.media.layout(image)
+
+    def estimate(self, record: Record) -> tuple[tuple[str, ...], int, bytes]:
+        """The digests of the row's images, its estimated length and its text."""
         messages = self._by_letter.messages(record)
-        placed = _as_placed(record, messages, images) if images else []
+        images = media_of(messages)
         text = "\0".join([part.get("text", "") for message in messages for part in message["content"]]).encode()
-        fixed_length = self._template_length(messages) + self._image_tokens(placed)
+        fixed_length = self._template_length(messages) + sum([self.layout(image).num_tokens for image in images])
         # A token holds at least a byte, so most rows are known to fit without being tokenised.
         most = fixed_length + len(text) + max(map(len, map(str.encode, record["choices"])), default=0)
         limit = self.max_length or math.inf
-        if most + _SLACK_TOKENS > limit and (length := self.count_tokens(record, images)) > limit:
+        if most + _SLACK_TOKENS > limit and (length := self.count_tokens(record)) > limit:
             raise InputError(
                 f"it takes {length:,} tokens, but `max_length` is {self.max_length:,}. Shorten or remove it."
             )
-        return tuple([key for key, _, _ in placed]), fixed_length + len(text) // _BYTES_PER_TOKEN, text
+        return tuple([image.digest for image in images]), fixed_length + len(text) // _BYTES_PER_TOKEN, text
 
-    def count_tokens(self, record: Record, images: list[ImageFacts] | None) -> int:
-        messages = self.labeller.messages(record)
-        placed = _as_placed(record, messages, images) if images else []
-        placeholders = [self.labeller.image_token] * len(media_parts(messages))
-        return len(self.labeller.label(messages, placeholders).ids) + self._image_tokens(placed) - len(placed)
-
-    def _image_tokens(self, images: list[ImageFacts]) -> int:
-        return sum([self.images.image_layout((height, width)).num_tokens for _, height, width in images])
+    def count_tokens(self, record: Record) -> int:
+        return len(self.collator.encode(self.collator.messages(record), self.layout).ids)
 
     def _template_length(self, messages: list[Message]) -> int:
         """Labels one chat of each shape, which also shows whether the template takes such chats."""
@@ -130,14 +132,6 @@ class RowMeasurer:
             blank = [
                 message | {"content": [part | {"text": "x"} for part in message["content"]]} for message in messages
             ]
-            image_texts = [self.labeller.image_token] * len(media_parts(messages))
-            self._template_lengths[shape] = len(self.labeller.label(blank, image_texts).ids)
+            chat = self.collator.encode(blank, self.layout)
+            self._template_lengths[shape] = len(chat.ids) - sum(span.end - span.start - 1 for span in chat.media)
         return self._template_lengths[shape]
-
-
-def _as_placed(record: Record, messages: list[Message], images: list[ImageFacts]) -> list[ImageFacts]:
-    """Marks can reorder a row's images, and repeat them."""
-    if not record["image_marks"]:
-        return images
-    by_cell = dict(zip(map(id, record["images"]), images, strict=True))
-    return [by_cell[id(part["image"])] for part in media_parts(messages)]

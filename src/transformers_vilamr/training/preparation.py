@@ -8,16 +8,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments, set_seed
 
-from ..chat.media_inputs import MediaProcessor
+from ..chat.encoder import ChatEncoder
 from ..chat.prompts import Prompts
 from ..checkpoints.loading import load_model, load_processor
 from ..data.loading import load_examples
-from ..runtime.attention import can_run_unpadded, is_known_family, without_adapters
-from ..runtime.positions import position_function
+from ..runtime.families import can_run_unpadded, family_of, without_adapters
 from .batches.collator import RecordCollator
 from .batches.feature_cache import FeatureCache, default_directory
 from .batches.frozen_towers import FrozenTowers, features_fingerprint
-from .batches.labels import Labeller
 from .configuration import ViLaMRTrainingConfig
 
 
@@ -66,14 +64,14 @@ def build_input_pipeline(
     model: PreTrainedModel, processor: ProcessorMixin, prompts: Prompts, args: ViLaMRTrainingConfig, needs_logits: bool
 ) -> tuple[RecordCollator, FrozenTowers | None]:
     """The collator and, where the towers can run ahead of the forward pass, what turns its images into features."""
-    inner, is_known = without_adapters(model), is_known_family(model)
+    inner, family = without_adapters(model), family_of(model)
     collator = RecordCollator(
-        labeller=Labeller(processor, prompts, args.plain_captions),
-        images=MediaProcessor(processor),
-        positions=position_function(inner) if is_known else None,
+        encoder=ChatEncoder(processor, family),
+        prompts=prompts,
+        plain_captions=args.plain_captions,
         packs=args.pack_rows and can_run_unpadded(model) and not needs_logits,
     )
-    if not (args.freeze_towers and is_known):
+    if not (args.freeze_towers and family):
         return collator, None
     dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
     if args.feature_cache_gb > 0:

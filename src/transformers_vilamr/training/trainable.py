@@ -12,8 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import InputError
 from ..model.modeling_vilamr import ViLaMRPreTrainedModel
-from ..runtime.attention import without_adapters
 from ..runtime.devices import free_memory
+from ..runtime.families import without_adapters
 from .configuration import ViLaMRTrainingConfig
 
 

@@ -24,8 +24,9 @@ from ..checkpoints.adapters import AdapterSaver, save_final
 from ..checkpoints.loading import load_processor
 from ..data.loading import load_examples
 from ..errors import InputError
-from ..generation.local import context_length, stop_token_ids
-from ..runtime.attention import delegated_attention, without_adapters
+from ..generation.local import stop_token_ids
+from ..runtime.attention import delegated_attention
+from ..runtime.families import context_length, without_adapters
 from . import distributed, preparation, trainable
 from .accuracy import generated_accuracy
 from .batches.frozen_towers import BatchImage
@@ -34,7 +35,7 @@ from .learning_rates import fill_in_learning_rates, split_off_connector
 from .loss import PoolLosses, score_with_own_head, scoring_only
 from .model_card import build_model_card
 from .order.schedule import Schedule
-from .preflight import check_rows
+from .preflight import DataSummary, check_rows
 
 
 class ViLaMRTrainer(SFTTrainer):
@@ -103,7 +104,7 @@ class ViLaMRTrainer(SFTTrainer):
             self.model, processor, prompts or Prompts.from_processor(processor), self.args, self._needs_logits
         )
         generation_config = self._inner.generation_config
-        generation_config.eos_token_id = stop_token_ids(generation_config, self.data_collator.labeller.chat)
+        generation_config.eos_token_id = stop_token_ids(generation_config, self.data_collator.encoder.template)
         self._set_up_schedule()
         distributed.check_launch(self.accelerator, self.args, self.schedule.data)
         if self.is_fsdp_enabled:
@@ -115,8 +116,11 @@ class ViLaMRTrainer(SFTTrainer):
 
     def _set_up_schedule(self) -> None:
         args, collator = self.args, self.data_collator
-        data = check_rows(self.train_dataset, collator.labeller, collator.images, args.max_length)
-        self._check_eval_rows(self.eval_dataset)
+        self._summaries: dict[int, DataSummary] = {}
+        data = self._summary_of(self.train_dataset)
+        for dataset in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
+            if dataset is not None:
+                self._summary_of(dataset)
         self.schedule = Schedule(data, args)
         self.add_callback(self.schedule)
         # What a resumed run must share with its checkpoint, which would otherwise override the rates silently.
@@ -124,16 +128,21 @@ class ViLaMRTrainer(SFTTrainer):
         seen_once = self.schedule.images_seen_once(args.per_device_train_batch_size)
         self._seen_once = {f"{collator.fingerprint}-{key}" for key in seen_once}
         if not args.plain_captions:
-            dataclasses.replace(collator.labeller.prompts, strategy=data.strategy).store_in(self.processing_class)
+            dataclasses.replace(collator.prompts, strategy=data.strategy).store_in(self.processing_class)
         fsdp_checkpoints = self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.activation_checkpointing
         if args.checkpoint_if_needed and not fsdp_checkpoints:
             batch_tokens = sum(heapq.nlargest(args.per_device_train_batch_size, data.estimated_lengths))
             shards = args.world_size if self.is_fsdp_enabled else 1
             args.activation_checkpointing = trainable.needs_checkpointing(self._inner, batch_tokens, args, shards)
 
-    def _check_eval_rows(self, eval_dataset: Any) -> None:
-        for dataset in eval_dataset.values() if isinstance(eval_dataset, dict) else filter(None, [eval_dataset]):
-            check_rows(dataset, self.data_collator.labeller, self.data_collator.images, self.args.max_length)
+    def _summary_of(self, dataset: datasets.Dataset) -> DataSummary:
+        """A data set is checked the first time it is seen. Its summary keeps it alive, and so its id unique."""
+        if id(dataset) not in self._summaries:
+            self._summaries[id(dataset)] = check_rows(dataset, self.data_collator, self.args.max_length)
+        return self._summaries[id(dataset)]
+
+    def _get_dataloader(self, dataset: datasets.Dataset, *args: Any, **kwargs: Any) -> DataLoader:
+        return super()._get_dataloader(self._summary_of(dataset).records, *args, **kwargs)
 
     def _get_train_sampler(self, train_dataset: datasets.Dataset | None = None) -> Sampler[int]:
         return self.schedule.sampler
@@ -222,12 +231,9 @@ class ViLaMRTrainer(SFTTrainer):
         known_names = list(self.eval_dataset) if isinstance(self.eval_dataset, dict) else []
         if eval_dataset is not None and not (isinstance(eval_dataset, str) and eval_dataset in known_names):
             eval_dataset = preparation.load_eval_examples(eval_dataset)
-            self._check_eval_rows(eval_dataset)
         return super().evaluate(eval_dataset, *args, **kwargs)
 
-    def evaluation_loop(
-        self, dataloader: DataLoader, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
-    ) -> Any:
+    def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         if self.is_fsdp_enabled:  # An evaluation before training shards the model, and one rank cannot save that.
             self._write_base()
         output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)

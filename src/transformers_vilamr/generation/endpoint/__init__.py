@@ -22,11 +22,13 @@ class EndpointError(RuntimeError):
     A call gave no reply. The message names the row and the cause.
 
     Attributes:
+        reason: The cause alone.
         finished: What `generate` or `describe` had completed, by the example's position.
     """
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, reason: str, row: str | None = None) -> None:
+        super().__init__(f"{row}: {reason}" if row else reason)
+        self.reason = reason
         self.finished: dict[int, Any] = {}
 
 

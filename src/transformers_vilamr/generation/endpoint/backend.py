@@ -4,8 +4,7 @@ import threading
 from queue import SimpleQueue
 from typing import Any
 
-from ... import media
-from ...chat.messages import Message, media_parts
+from ...chat.messages import Message
 from ..requests import Completion, Request, RequestQueue
 from . import Endpoint, EndpointInternalError, EndpointRowError
 from .client import EndpointClient
@@ -17,7 +16,7 @@ class EndpointBackend:
     """
     After a failure it starts no more calls, completes those under way, which are paid for, and then raises.
 
-    A failure of one row's own goes to the turn's `on_error` instead, if it has one, and the run goes on. Like every
+    A failure of one row's own goes to the request's `on_error` instead, if it has one, and the run goes on. Like every
     callback, that runs on the thread that called `run`.
     """
 
@@ -30,51 +29,46 @@ class EndpointBackend:
 
     def check(self, messages: list[Message], reserved_tokens: int) -> None:
         """Only the server can tell whether the prompt fits."""
-        for part in media_parts(messages):
-            if part["type"] == "image":
-                media.check_image(part["image"])
-            else:
-                media.read_audio(part["audio"])
 
     def run(self, queue: RequestQueue) -> None:
         outcomes: Outcomes = SimpleQueue()
         failures: list[Exception] = []
         running = 0
         while True:
-            while not failures and running < self._concurrency and (turn := queue.pop()):
-                if turn.max_new_tokens == 0:
-                    queue.complete(turn, Completion("", 0, "length"))
+            while not failures and running < self._concurrency and (request := queue.pop()):
+                if request.max_new_tokens == 0:
+                    queue.complete(request, Completion("", 0, "length"))
                 else:
                     # Daemons, because an executor's threads would hold up Ctrl-C until their calls time out.
-                    threading.Thread(target=self._call, args=(turn, outcomes), daemon=True).start()
+                    threading.Thread(target=self._call, args=(request, outcomes), daemon=True).start()
                     running += 1
             if not running:
                 break
-            turn, outcome = outcomes.get()
+            request, outcome = outcomes.get()
             running -= 1
             if isinstance(outcome, Completion):
-                if turn.on_text:
-                    turn.on_text(outcome.text)
-                queue.complete(turn, outcome)
-            elif isinstance(outcome, EndpointRowError) and turn.on_error:
-                queue.put_back(turn.on_error(outcome))
+                if request.on_text:
+                    request.on_text(outcome.text)
+                queue.complete(request, outcome)
+            elif isinstance(outcome, EndpointRowError) and request.on_error:
+                queue.put_back(request.on_error(outcome))
             else:
                 failures.append(outcome)
         if failures:
             # A failure of the whole run must not hide behind one row's.
             raise min(failures, key=lambda failure: isinstance(failure, EndpointRowError))
 
-    def _call(self, turn: Request, outcomes: Outcomes) -> None:
+    def _call(self, request: Request, outcomes: Outcomes) -> None:
         try:
-            outcomes.put((turn, self._complete(turn)))
+            outcomes.put((request, self._complete(request)))
         except Exception as error:
-            outcomes.put((turn, error))
+            outcomes.put((request, error))
 
-    def _complete(self, turn: Request) -> Completion:
+    def _complete(self, request: Request) -> Completion:
         try:
-            return self._client.complete(turn)
+            return self._client.complete(request)
         except EndpointInternalError as error:
             # Otherwise one such row would stop every restart.
-            if turn.on_error and self._client.answers_a_plain_prompt():
-                raise EndpointRowError(str(error)) from None
+            if request.on_error and self._client.answers_a_plain_prompt():
+                raise EndpointRowError(error.reason, request.row_name) from None
             raise

@@ -80,11 +80,13 @@ def _to_message(message: Message) -> Message:
 def _to_part(part: Part) -> Part:
     """Only the pixels or the samples of a file leave the machine."""
     if part["type"] == "image":
-        content, mime_type = to_image_file(part["image"])
+        content, mime_type = to_image_file(media.inspect("image", part["image"]).read())
         return {"type": "image_url", "image_url": {"url": f"data:{mime_type};base64,{_base64(content)}"}}
     if part["type"] == "audio":
         file = io.BytesIO()
-        soundfile.write(file, *media.read_audio(part["audio"]), format="WAV", subtype="PCM_16")
+        soundfile.write(
+            file, *media.read_audio(media.inspect("audio", part["audio"]).read()), format="WAV", subtype="PCM_16"
+        )
         return {"type": "input_audio", "input_audio": {"data": _base64(file.getvalue()), "format": "wav"}}
     return part
 

@@ -51,7 +51,7 @@ class EndpointClient:
         try:
             return self._complete(turn)
         except EndpointError as error:
-            raise type(error)(f"{turn.row_name}: {error}") from None
+            raise type(error)(error.reason, turn.row_name) from None
 
     def answers_a_plain_prompt(self) -> bool:
         try:

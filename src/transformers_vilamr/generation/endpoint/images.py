@@ -22,7 +22,6 @@ def to_image_file(source: media.MediaSource) -> tuple[bytes, str]:
     """The content and its MIME type."""
     bare = without_metadata(source)
     if bare and bare.is_plain and len(bare.content) <= _LARGEST_FILE_BYTES:
-        media.inspect_image(source)  # Damage is an error here as well.
         return bare.content, bare.mime_type
     with _decoding:
         image = media.load_image(source)  # It has no metadata for Pillow to copy.

@@ -1,4 +1,4 @@
-"""The engine's cache: one slot for each running row, written in place."""
+"""The engine's KV cache: one slot for each running request, written in place."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ...runtime.cpu_attention import unfused_attention
 _GROWTH = 128
 # A CPU compiles a kernel for each length, and CUDA would copy, in every layer, a mask whose rows are not aligned.
 _KEY_MULTIPLE = 32
-# With fewer queries, reading the keys takes the time. With more scores, they leave the processor's cache.
+# Unfused attention pays only with this many queries, and while its scores fit in the CPU's cache.
 _FEWEST_UNFUSED_QUERIES, _MOST_UNFUSED_SCORES = 12, 4_000_000
 
 # One row's keys and values: for each layer, (2, heads, tokens, head size).

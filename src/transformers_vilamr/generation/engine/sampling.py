@@ -38,7 +38,7 @@ def is_supported(config: GenerationConfig) -> bool:
 
 
 class TokenChooser:
-    """Each row draws from a generator of its own, so its sample does not depend on the other rows."""
+    """Each request draws from a generator of its own, so its sample does not depend on the rest of the batch."""
 
     def __init__(self, config: GenerationConfig) -> None:
         self._samples = bool(config.do_sample)
@@ -57,14 +57,10 @@ class TokenChooser:
             if config.min_p is not None:
                 self._warpers.append(MinPLogitsWarper(config.min_p))
 
-    @property
-    def can_check_drafts(self) -> bool:
-        return not self._samples and self._penalty is None
-
     def choose(
         self, logits: torch.Tensor, histories: Sequence[list[int]], generators: Sequence[random.Random]
     ) -> list[int]:
-        """A token for each row of `logits`. Unless drafts are checked, those rows match the other two arguments."""
+        """A token for each request, from its row of `logits`, its ids so far and its generator."""
         if self._suppressed:
             logits = logits.index_fill(-1, torch.tensor(self._suppressed, device=logits.device), -torch.inf)
         if self._penalty:

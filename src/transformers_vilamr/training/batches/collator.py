@@ -1,35 +1,22 @@
 """Records to a batch."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ... import media
-from ...chat.media_inputs import MediaProcessor, PreparedMedium, Tensors, concatenate
-from ...chat.messages import media_parts
+from ...chat.encoder import IGNORED, ChatEncoder, EncodedChat, Prepare
+from ...chat.media_inputs import PreparedMedium
+from ...chat.messages import Message, to_training_messages
+from ...chat.prompts import Prompts
 from ...data.record import POOLS, Record
-from ...runtime.positions import as_position_ids
+from ...errors import InputError
+from ...media import Medium
 from .feature_cache import FeatureCache
 from .frozen_towers import BatchImage
-from .labels import IGNORED, LabelledRow, Labeller
 from .packing import pack
-
-# Numbers one row's tokens, given their ids and its images' grids.
-Positions = Callable[[list[int], Tensors], torch.Tensor]
-
-
-@dataclasses.dataclass
-class _Row:
-    tokens: LabelledRow
-    images: list[BatchImage]
-    layouts: list[PreparedMedium]
-    pool: int  # An index into POOLS, or one past its end.
-
-    def numbered_by(self, positions: Positions) -> torch.Tensor:
-        return positions(self.tokens.ids, concatenate([layout.grid for layout in self.layouts]))
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -39,78 +26,81 @@ class RecordCollator:
 
     - `images`: a `BatchImage` for each image whose placeholders are in `input_ids`;
     - `label_places`: where in the flattened batch each of `shift_labels` is predicted;
-    - `label_pools`: the pool of each of them.
+    - `label_pools`: the pool of each of them, as an index into POOLS or one past its end.
     """
 
-    labeller: Labeller
-    images: MediaProcessor
-    positions: Positions | None  # None for a model that is left to number its tokens, which rules out packing.
-    packs: bool
+    encoder: ChatEncoder
+    prompts: Prompts
+    plain_captions: bool = False
+    packs: bool = False
     cache: FeatureCache | None = None
     fingerprint: str = ""
 
     def __call__(self, records: list[Record]) -> dict[str, Any]:
-        images: dict[str, tuple[BatchImage, PreparedMedium]] = {}
-        rows = [self._prepare(record, images) for record in records]
-        batch, places = self._packed(rows, self.positions) if self.packs and self.positions else self._padded(rows)
-        labels = [torch.tensor(row.tokens.labels[1:]) for row in rows]
-        is_labelled = torch.cat(labels) != IGNORED
-        pools = torch.cat([torch.full_like(its_labels, row.pool) for row, its_labels in zip(rows, labels, strict=True)])
-        batch["shift_labels"] = torch.cat(labels)[is_labelled].unsqueeze(0)
-        batch["label_places"] = torch.cat([row_places[:-1] for row_places in places])[is_labelled]
-        batch["label_pools"] = pools[is_labelled]
+        images: dict[str, BatchImage] = {}
+        prepared: dict[str, PreparedMedium] = {}
+
+        def prepare(image: Medium) -> PreparedMedium:
+            if image.digest not in prepared:
+                key, media = f"{self.fingerprint}-{image.digest}", self.encoder.media
+                features = self.cache.get(key) if self.cache else None
+                prepared[image.digest] = media.layout(image) if features else media.prepare(image)
+                images[image.digest] = BatchImage(key, features, None if features else prepared[image.digest].tensors)
+            return prepared[image.digest]
+
+        chats = [self.encode(self.messages(record), prepare) for record in records]
+        batch, places, shown = self._packed(chats) if self.packs else self._padded(chats)
+        labels = torch.tensor([label for chat in chats for label in chat.labels[1:]])
+        pools = torch.tensor([[*POOLS, None].index(record["pool"]) for record in records])
+        is_labelled = labels != IGNORED
+        batch["images"] = [images[span.medium.digest] for chat in shown for span in chat.media]
+        batch["shift_labels"] = labels[is_labelled].unsqueeze(0)
+        batch["label_places"] = torch.cat([chat_places[:-1] for chat_places in places])[is_labelled]
+        batch["label_pools"] = pools.repeat_interleave(torch.tensor([len(chat.ids) - 1 for chat in chats]))[is_labelled]
         batch.setdefault("labels", batch["shift_labels"])  # `Trainer` counts tokens only in a batch that has this key.
         return batch
 
-    def _prepare(self, record: Record, known: dict[str, tuple[BatchImage, PreparedMedium]]) -> _Row:
-        messages = self.labeller.messages(record)
-        images, layouts = [], []
-        for part in media_parts(messages):
-            key = f"{self.fingerprint}-{media.content_key(part['image'])}"
-            if key not in known and self.cache and (features := self.cache.get(key)):
-                known[key] = BatchImage(key, features), self.images.image_layout(media.check_image(part["image"]))
-            elif key not in known:
-                prepared = self.images.prepare(part)
-                known[key] = BatchImage(key, pixels=prepared.tensors), prepared
-            images.append(known[key][0])
-            layouts.append(known[key][1])
-        tokens = self.labeller.label(messages, [layout.text for layout in layouts])
-        return _Row(tokens, images, layouts, POOLS.index(record["pool"]) if record["pool"] else len(POOLS))
+    def messages(self, record: Record) -> list[Message]:
+        if record["audios"]:
+            raise InputError("it has audio, and the trainer takes only images and text.")
+        messages = to_training_messages(record, self.prompts)
+        if self.plain_captions and (not record["images"] or sum(message["trained"] for message in messages) > 1):
+            raise InputError("`plain_captions` needs an image and a single reply in each row.")
+        return messages
 
-    def _packed(self, rows: list[_Row], positions: Positions) -> tuple[dict[str, Any], list[torch.Tensor]]:
-        packed = pack([row.tokens.ids for row in rows], [self._share_key(row) for row in rows])
+    def encode(self, messages: list[Message], prepare: Prepare) -> EncodedChat:
+        return (self.encoder.plain_caption if self.plain_captions else self.encoder.labelled)(messages, prepare)
+
+    def _packed(self, chats: list[EncodedChat]) -> tuple[dict[str, Any], list[torch.Tensor], list[EncodedChat]]:
+        """The model's inputs, where each chat's tokens are in them, and the chats whose images they hold."""
+        packed = pack([chat.ids for chat in chats], [_share_key(chat) for chat in chats])
         batch = {
-            "input_ids": packed.fill([torch.tensor([row.tokens.ids]) for row in rows]),
-            "position_ids": as_position_ids(packed.fill([row.numbered_by(positions) for row in rows])),
+            "input_ids": packed.fill([torch.tensor([chat.ids]) for chat in chats]),
+            "position_ids": packed.fill([self.encoder.position_ids(chat) for chat in chats]).unsqueeze(1).squeeze(0),
             "attend": packed.attention,
-            "images": [image for index in packed.first_rows for image in rows[index].images],
         }
-        return batch, packed.places
+        return batch, packed.places, [chats[index] for index in packed.first_rows]
 
-    def _padded(self, rows: list[_Row]) -> tuple[dict[str, Any], list[torch.Tensor]]:
+    def _padded(self, chats: list[EncodedChat]) -> tuple[dict[str, Any], list[torch.Tensor], list[EncodedChat]]:
         def pad(values: list[torch.Tensor], padding_value: int) -> torch.Tensor:
             return pad_sequence(values, batch_first=True, padding_value=padding_value)
 
-        ids = [torch.tensor(row.tokens.ids) for row in rows]
+        ids = [torch.tensor(chat.ids) for chat in chats]
         batch: dict[str, Any] = {
-            "input_ids": pad(ids, self.labeller.chat.stop_token_id),
-            "attention_mask": pad([torch.ones_like(row_ids) for row_ids in ids], 0),
-            "labels": pad([torch.tensor(row.tokens.labels) for row in rows], IGNORED),
-            "images": [image for row in rows for image in row.images],
+            "input_ids": pad(ids, self.encoder.template.stop_token_id),
+            "attention_mask": pad([torch.ones_like(chat_ids) for chat_ids in ids], 0),
+            "labels": pad([torch.tensor(chat.labels) for chat in chats], IGNORED),
         }
-        if self.positions:
-            positions = pad([row.numbered_by(self.positions).T for row in rows], 0)  # (rows, tokens, 1 or 3 axes)
+        if self.encoder.family:
+            positions = pad([self.encoder.position_ids(chat).T for chat in chats], 0)  # (chats, tokens, axes)
             batch["position_ids"] = positions.permute(2, 0, 1).squeeze(0)
-        else:
-            for key in {key for row in rows for layout in row.layouts for key in layout.token_type_keys}:
-                batch[key] = torch.tensor(self.images.processor.create_mm_token_type_ids(batch["input_ids"]))
+        else:  # The model numbers the tokens itself.
+            for key in {key for chat in chats for span in chat.media for key in span.prepared.token_type_keys}:
+                batch[key] = torch.tensor(self.encoder.media.processor.create_mm_token_type_ids(batch["input_ids"]))
         width = batch["input_ids"].shape[1]
-        return batch, [torch.arange(len(row_ids)) + index * width for index, row_ids in enumerate(ids)]
+        return batch, [torch.arange(len(chat_ids)) + index * width for index, chat_ids in enumerate(ids)], chats
 
-    def _share_key(self, row: _Row) -> Hashable:
-        """Equal for rows that are the same up to the end of their last image."""
-        if not row.images:
-            return None
-        ids = row.tokens.ids
-        end = len(ids) - ids[::-1].index(self.labeller.chat.tokenizer.convert_tokens_to_ids(self.labeller.image_token))
-        return *(image.key for image in row.images), *ids[:end]
+
+def _share_key(chat: EncodedChat) -> Hashable:
+    """Equal for chats that are the same up to the end of their last image."""
+    return (*(span.medium.digest for span in chat.media), *chat.ids[: chat.media[-1].end]) if chat.media else None

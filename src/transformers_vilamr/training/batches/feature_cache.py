@@ -12,7 +12,7 @@ from huggingface_hub import cached_assets_path
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from ...chat.media_inputs import Tensors
+from ...runtime.devices import Tensors
 
 _SUFFIX = ".features"
 # Checkpoints need the disk more than the cache does.

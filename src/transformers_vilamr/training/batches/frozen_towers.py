@@ -1,6 +1,7 @@
 """Running frozen image encoders ahead of the forward pass, so that each image needs them only once."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Container, Sequence
 from typing import Any
@@ -10,12 +11,14 @@ import xxhash
 from transformers import PreTrainedModel, ProcessorMixin
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ...chat.media_inputs import Tensors, concatenate
-from ...runtime.cpu_attention import fast_vision_attention
+from ...chat.media_inputs import concatenate
+from ...runtime.cpu_attention import use_fast_vision_attention
+from ...runtime.devices import Tensors
+from ...runtime.families import DEEPSTACK
+from ...runtime.views import inference_view
 from ..trainable import find_towers, has_connector
 from .feature_cache import FeatureCache
 
-_DEEPSTACK = "deepstack_features"  # Qwen3-VL also feeds earlier layers' features to its decoder.
 _SETTINGS_WITHOUT_EFFECT = {"text_config", "_name_or_path", "architectures", "source_models", "dtype", "use_cache"}
 _SETTINGS_WITHOUT_EFFECT |= {"num_prefix_tokens", "use_gate", "conv_feature_norm"}  # The connector's.
 # The cache outlives releases. Raise this when decoding, resizing or a tower's forward pass changes the features.
@@ -77,21 +80,24 @@ class FrozenTowers:
                 self.cache.put(key, features[key])
         return self._as_inputs([features[image.key] for image in images])
 
+    @functools.cached_property
+    def _view(self) -> PreTrainedModel:
+        """Made at the first use, when the model is on its device."""
+        use_fast_vision_attention(view := inference_view(self.model))
+        return view
+
     @torch.no_grad()
     def _encode(self, images: list[Tensors]) -> list[Tensors]:
-        base, device = self.model.base_model, self.model.device
-        towers = find_towers(self.model).values()
-        for tower in towers:
-            tower.eval()
+        base, device = self._view.base_model, self.model.device
         inputs = {name: tensor.to(device) for name, tensor in concatenate(images).items()}
-        with torch.autocast(device.type, self.dtype, enabled=self.dtype is not None), fast_vision_attention(self.model):
+        with torch.autocast(device.type, self.dtype, enabled=self.dtype is not None):
             if has_connector(self.model):
                 views = [len(image["pixel_values"]) for image in images]
                 outputs = {"tower_features": base.get_tower_features(**inputs).split(views)}
             else:
                 output = base.get_image_features(**inputs, return_dict=True)
-                layers = enumerate(getattr(output, _DEEPSTACK, None) or [])
-                outputs = {"pooler_output": output.pooler_output} | {f"{_DEEPSTACK}.{i}": layer for i, layer in layers}
+                layers = enumerate(getattr(output, DEEPSTACK, None) or [])
+                outputs = {"pooler_output": output.pooler_output} | {f"{DEEPSTACK}.{i}": layer for i, layer in layers}
         return [
             {name: values[index].to(self.dtype) for name, values in outputs.items()} for index in range(len(images))
         ]
@@ -105,7 +111,7 @@ class FrozenTowers:
         if not images:
             return {}
         output = BaseModelOutputWithPooling(pooler_output=gather("pooler_output"))
-        setattr(output, _DEEPSTACK, [gather(f"{_DEEPSTACK}.{layer}") for layer in range(len(images[0]) - 1)])
+        setattr(output, DEEPSTACK, [gather(f"{DEEPSTACK}.{layer}") for layer in range(len(images[0]) - 1)])
         return {"mm_encoder_outputs": {"image": output}}
 
     def _no_views(self) -> torch.Tensor:

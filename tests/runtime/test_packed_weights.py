@@ -1,0 +1,50 @@
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+
+from transformers_vilamr.runtime.packed_weights import pack_weights
+from transformers_vilamr.runtime.views import inference_view
+
+
+def packed(model):
+    pack_weights(view := inference_view(model))
+    return view
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("shape", [(0, 5), (1, 1), (7,), (2, 700)])
+def test_packed_layers_equal_plain_ones(dtype, tolerance, shape):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(48, 100), nn.Linear(100, 24, bias=False)).to(dtype)
+    inputs = torch.randn(*shape, 96, dtype=dtype)[..., ::2]
+    with torch.inference_mode():
+        expected = model(inputs)
+        view = packed(model)
+        for _ in range(12):
+            torch.testing.assert_close(view(inputs), expected, atol=tolerance, rtol=tolerance)
+
+
+def test_the_model_and_a_later_run_see_changed_weights():
+    layer, inputs = nn.Linear(8, 8, bias=False), torch.ones(2000, 8)
+    with torch.no_grad():
+        packed(layer)(inputs)
+        layer.weight.fill_(1)
+        assert (layer(inputs) == 8).all() and (packed(layer)(inputs) == 8).all()
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_adapters_that_are_active_disabled_or_merged(use_dora):
+    config = LoraConfig(target_modules=["0"], init_lora_weights=False, use_dora=use_dora)
+    model, inputs = get_peft_model(nn.Sequential(nn.Linear(16, 16)), config).eval(), torch.randn(2000, 16)
+
+    with torch.no_grad():
+        tuned = model(inputs)
+        with model.disable_adapter():
+            base = model(inputs)
+            torch.testing.assert_close(packed(model)(inputs), base)
+        torch.testing.assert_close(packed(model)(inputs), tuned)
+        model.merge_adapter()
+        torch.testing.assert_close(packed(model)(inputs), tuned)
+        with model.disable_adapter():  # This takes the adapter out of the weights again, inside the forward pass.
+            torch.testing.assert_close(packed(model)(inputs), base)
