@@ -280,4 +280,4 @@ def test_an_image_that_changes_during_a_run_gets_no_reply_under_its_old_digest(a
         evaluate(*assembled, rows[:3], output_dir=tmp_path / name, strategy="direct", **LIMITS)
         for name in ("run", "fresh")
     )
-    assert [row.text for row in resumed.rows] == [row.text for row in fresh.rows]
+    assert [row.prediction.text for row in resumed.rows] == [row.prediction.text for row in fresh.rows]
