@@ -55,9 +55,9 @@ def taught_strategy(record: Record) -> Strategy:
     return "cod+cot" if record["description"] else "cot"
 
 
-def check_rows(dataset: datasets.Dataset, collator: RecordCollator, max_length: int | None) -> DataSummary:
+def check_rows(dataset: datasets.Dataset, measurer: RowMeasurer) -> DataSummary:
     problems = Problems(row_numbers(dataset))
-    summary = summarize_rows(dataset, RowMeasurer(collator, max_length), problems)
+    summary = summarize_rows(dataset, measurer, problems)
     problems.raise_if_any("cannot be trained on")
     return summary
 

@@ -35,7 +35,7 @@ from .learning_rates import fill_in_learning_rates, split_off_connector
 from .loss import PoolLosses, score_with_own_head, scoring_only
 from .model_card import build_model_card
 from .order.schedule import Schedule
-from .preflight import DataSummary, check_rows
+from .preflight import DataSummary, RowMeasurer, check_rows
 
 
 class ViLaMRTrainer(SFTTrainer):
@@ -116,6 +116,7 @@ class ViLaMRTrainer(SFTTrainer):
 
     def _set_up_schedule(self) -> None:
         args, collator = self.args, self.data_collator
+        self._measurer = RowMeasurer(collator, args.max_length)
         self._summaries: dict[int, DataSummary] = {}
         data = self._summary_of(self.train_dataset)
         for dataset in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
@@ -138,7 +139,7 @@ class ViLaMRTrainer(SFTTrainer):
     def _summary_of(self, dataset: datasets.Dataset) -> DataSummary:
         """A data set is checked the first time it is seen. Its summary keeps it alive, and so its id unique."""
         if id(dataset) not in self._summaries:
-            self._summaries[id(dataset)] = check_rows(dataset, self.data_collator, self.args.max_length)
+            self._summaries[id(dataset)] = check_rows(dataset, self._measurer)
         return self._summaries[id(dataset)]
 
     def _get_dataloader(self, dataset: datasets.Dataset, *args: Any, **kwargs: Any) -> DataLoader:
