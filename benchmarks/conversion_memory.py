@@ -64,7 +64,7 @@ def write_checkpoint(root: Path, num_layers: int, layers_per_shard: int, pickled
     folder = root / "checkpoint"
     pieces = ["<unk>", "<s>", "</s>", "▁", "A"]
     hf.LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}).save_pretrained(folder)
-    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
     tokenizer["model"]["vocab"] |= {f"piece{index}": index for index in range(len(pieces), VOCABULARY)}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     config = {

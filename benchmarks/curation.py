@@ -64,7 +64,7 @@ def write_rows(folder: Path, count: int, side: int, suffix: str) -> Path:
     # Smooth noise, which takes about as many bytes as a photograph.
     bands = [Image.effect_noise((side // 4, side // 5), 48).resize((side, side * 3 // 4)) for _ in "RGB"]
     picture = Image.merge("RGB", bands)
-    with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
+    with (folder / "rows.jsonl").open("w") as file:
         for index in range(count):
             for bit in range(24):  # The row's number, in black and white squares.
                 left, top = bit % 8 * 8, bit // 8 * 8

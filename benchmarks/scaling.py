@@ -29,7 +29,7 @@ from transformers_vilamr.data.checking import check_examples
 def write_rows(folder: Path, count: int, rows_per_image: int) -> Path:
     Image.effect_noise((48, 48), 64).convert("RGB").save(buffer := io.BytesIO(), "JPEG")
     texts = workloads.questions([folder] * 4000, 1)
-    with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
+    with (folder / "rows.jsonl").open("w") as file:
         for index in range(count):
             name = f"{index // rows_per_image}.jpg"
             if index % rows_per_image == 0:  # A comment after the header makes each file's content its own.

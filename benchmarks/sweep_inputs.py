@@ -102,7 +102,7 @@ class Inputs:
             }
             for index in range(shape.rows)
         ]
-        with (folder / "quiz.csv").open("w", encoding="utf-8", newline="") as file:
+        with (folder / "quiz.csv").open("w", newline="") as file:
             writer = csv.writer(file)
             writer.writerow(["id", "image", "question", *"ABCD", "answer", "rationale", "topic"])
             for index, row in enumerate(rows):

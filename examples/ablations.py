@@ -153,10 +153,10 @@ def share_tower_features(model: PreTrainedModel, cache: FeatureCache, with_conv_
 def claim_output(study: Study) -> None:
     settings = json.dumps(dataclasses.asdict(study) | {"output": None}, default=str)
     record = study.output / "study.json"
-    if any(study.output.glob("*")) and not (record.exists() and record.read_text(encoding="utf-8") == settings):
+    if any(study.output.glob("*")) and not (record.exists() and record.read_text() == settings):
         raise SystemExit(f"'{study.output}' holds something other than this study. Choose another --output.")
     study.output.mkdir(parents=True, exist_ok=True)
-    record.write_text(settings, encoding="utf-8")
+    record.write_text(settings)
 
 
 def plan(seeds: list[int]) -> list[tuple[str, int, list[str]]]:
@@ -165,7 +165,7 @@ def plan(seeds: list[int]) -> list[tuple[str, int, list[str]]]:
 
 def score_captions(folder: Path, questions: list[dict]) -> vilamr.ScoredRun:
     """A CoT reply opens with the caption. Scoring that alone tells what a model sees from how it reasons."""
-    lines = (folder / "predictions.jsonl").read_text(encoding="utf-8").splitlines()
+    lines = (folder / "predictions.jsonl").read_text().splitlines()
     rows, openings = [], []
     for question, reply in zip(questions, map(json.loads, lines), strict=True):
         caption = question["description"]

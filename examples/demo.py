@@ -1,6 +1,5 @@
 """Draw puzzles, show a Chain-of-Description answer, tune three rounds with LoRA, and compare on unseen puzzles."""
 
-import logging
 import time
 
 from drawn_puzzles import draw_puzzles
@@ -8,6 +7,7 @@ from peft import LoraConfig
 from transformers import AutoModel, AutoProcessor, PreTrainedModel, ProcessorMixin
 
 import transformers_vilamr as vilamr
+from transformers_vilamr.cli import quiet_libraries
 from transformers_vilamr.runtime.devices import default_device
 
 OUTPUT = "outputs/demo"
@@ -22,7 +22,7 @@ def accuracy(model: PreTrainedModel, processor: ProcessorMixin, questions: list[
 
 def main() -> None:
     start = time.monotonic()
-    logging.disable(logging.WARNING)
+    quiet_libraries()
     puzzles = draw_puzzles(TEST_PUZZLES + TRAIN_PUZZLES)
     test, train = [puzzle.questions[0] for puzzle in puzzles[:TEST_PUZZLES]], puzzles[TEST_PUZZLES:]
     model, processor = vilamr.graft()

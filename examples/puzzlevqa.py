@@ -18,7 +18,7 @@ def read_puzzles(folder: Path) -> tuple[list[dict], list[dict]]:
     train, test, seen = [], [], set()
     for file in sorted(folder.glob("*.json")):
         family = []
-        for line in file.read_text(encoding="utf-8").splitlines():
+        for line in file.read_text().splitlines():
             puzzle = json.loads(line)
             image = (folder / puzzle["image"]).resolve()
             if (content := hashlib.sha256(image.read_bytes()).digest()) not in seen:
@@ -80,7 +80,7 @@ def main() -> None:
     for name, rows in splits.items():
         if rows:
             path = arguments.output / f"{name}.jsonl"
-            path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows), encoding="utf-8")
+            path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows))
             print(f"{path}: {len(rows)} rows")
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +13,7 @@ from tests import tiny
 from tests.training.runs import pooled_rows
 from transformers_vilamr import cli
 from transformers_vilamr.cli import app
+from transformers_vilamr.errors import InputError, blaming_input
 from transformers_vilamr.training.recipes.settings import read_recipe, to_arguments
 
 RECIPES = sorted((Path(__file__).parents[1] / "examples/recipes").glob("*.yaml"))
@@ -142,12 +144,73 @@ def test_recipe_values_and_misspelt_keys(tmp_path):
         to_arguments(read_recipe(recipe, []))
 
 
-def test_running_out_of_memory_is_one_line(monkeypatch):
-    def exhaust(**_):
-        raise torch.OutOfMemoryError("CUDA out of\nmemory.")
+@pytest.fixture
+def main(monkeypatch):
+    """Runs the command's entry point in this process, without the settings that it makes for a process of its own."""
+    monkeypatch.setattr(cli, "quiet_libraries", lambda: None)
 
-    monkeypatch.setattr(cli, "app", exhaust)
-    for process_wide in ("transformers", "huggingface_hub", "logging", "warnings"):
-        monkeypatch.setattr(cli, process_wide, mock.Mock())
-    with pytest.raises(SystemExit, match=r"Error: CUDA out of memory\."):
+    def main(*arguments):
+        monkeypatch.setattr("sys.argv", ["vilamr", *map(str, arguments)])
         cli.main()
+
+    return main
+
+
+def test_running_out_of_memory_is_one_line(main, monkeypatch):
+    monkeypatch.setattr(cli, "app", mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of\nmemory.")))
+    with pytest.raises(SystemExit, match=r"Error: CUDA out of memory\."):
+        main()
+
+
+@pytest.mark.parametrize("error", [ValueError, ImportError, TypeError])
+def test_a_bug_of_ours_keeps_its_traceback(main, monkeypatch, data, error):
+    monkeypatch.setattr("transformers_vilamr.data.record.to_answer", mock.Mock(side_effect=error("ours")))
+    with pytest.raises(error, match=r"^ours$"):
+        main("check", data, "--no-training")
+
+
+def test_a_value_error_of_ours_passes_through_a_block_that_blames_the_input(assembled):
+    with pytest.raises(ValueError, match="exactly one of") as caught, blaming_input("It cannot be used"):
+        assembled[0]()
+    assert not isinstance(caught.value, InputError)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("ask {photo} Why? --model {empty}", "cannot be loaded"),
+        ("ask {photo} Why? --model {parts.language_model}", "cannot be loaded"),
+        ("ask {photo} Why? --model no:such:name", "no:such:name"),
+        ("ask {photo} Why? --model {bad_adapter}", "cannot be loaded"),
+        ("graft {empty} --output {out}", "cannot be loaded"),
+        ("assemble --language-model {empty} --vision-tower {parts.vision_tower} {rest}", "cannot be loaded"),
+        ("assemble --language-model {parts.language_model} --vision-tower {empty} {rest}", "cannot be loaded"),
+        ("check {data} --model {empty}", "cannot be loaded"),
+        ("check {data} --model {checkpoint} --reasoning-ratio 7", "reasoning_ratios|1 problem"),
+        ("train {recipe} --eval_strategy sometimes", "sometimes"),
+        ("train {recipe} --eval_strategy epoch", "eval_dataset"),
+        ("train {recipe} --bf16 --fp16", "bf16"),
+        ("train {recipe} --attn_implementation quick", "quick"),
+        ("train {recipe} --use_peft --lora_target_modules nowhere", "target_modules"),
+    ],
+)
+def test_a_mistake_that_a_library_finds_is_one_line(main, parts, checkpoint, photo, data, tmp_path, command, message):
+    empty, bad_adapter, out, recipe = (tmp_path / name for name in ("empty", "adapter", "out", "recipe.yaml"))
+    empty.mkdir()
+    bad_adapter.mkdir()
+    (bad_adapter / "adapter_config.json").write_text("{")
+    recipe.write_text(f"model_name_or_path: {checkpoint}\ndataset_name: {data}\noutput_dir: {out}")
+    rest = f"--conv-tower {parts.conv_tower} --output {out}"
+    places = {"empty": empty, "bad_adapter": bad_adapter, "out": out, "recipe": recipe, "rest": rest}
+    with pytest.raises(SystemExit, match=f"^Error: .*({message})"):
+        main(*command.format(parts=parts, checkpoint=checkpoint, photo=photo, data=data, **places).split())
+
+
+def test_only_the_command_sets_a_recipes_variables(main, tmp_path, monkeypatch):
+    monkeypatch.setenv("RECIPE_VARIABLE", "before")
+    (recipe := tmp_path / "recipe.yaml").write_text("seed: 1\nenv: {RECIPE_VARIABLE: 010}")
+    read_recipe(recipe)
+    assert os.environ["RECIPE_VARIABLE"] == "before"
+    with pytest.raises(SystemExit, match="names no data"):
+        main("train", recipe, "--output_dir", tmp_path / "out")
+    assert os.environ["RECIPE_VARIABLE"] == "010"

@@ -3,6 +3,7 @@
 import io
 import random
 import struct
+import sys
 import threading
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -16,7 +17,7 @@ from transformers.image_utils import load_image as transformers_load_image
 from tests import tiny
 from tests.media_forms import SOURCES, STORED_AS, encoded, exif_of
 from transformers_vilamr import ViLaMRImageProcessor, media
-from transformers_vilamr.model import image_decoding, media_files
+from transformers_vilamr.model import media_files
 
 
 def inspect_image(source):
@@ -80,7 +81,7 @@ def test_stereo_audio_is_mixed_and_resampled(tmp_path, file_format, rate):
 @pytest.mark.parametrize("orientation", [1, 3, 6, 7])
 def test_a_phone_photo_is_upright_and_the_same_in_every_form(tmp_path, file_format, orientation):
     if file_format == "HEIF":
-        pytest.importorskip("pillow_heif")
+        pytest.importorskip("pillow_heif").register_heif_opener()  # For the forms that the test itself opens.
     upright = tiny.image(size=(96, 64))
     stored = upright.transpose(STORED_AS[orientation]) if orientation > 1 else upright
     options = {"save_all": True, "append_images": [tiny.image(1)]} if file_format == "MPO" else {}
@@ -99,7 +100,7 @@ def test_a_phone_photo_is_upright_and_the_same_in_every_form(tmp_path, file_form
 
 
 def test_heic_without_its_library_names_the_remedy(monkeypatch):
-    monkeypatch.setattr(image_decoding, "_FORMATS", ["JPEG"])
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(ValueError, match="pip install pillow-heif"):
         media.load_image(b"\0\0\0\x18ftypheic" + bytes(100))
 

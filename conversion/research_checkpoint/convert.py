@@ -121,4 +121,4 @@ def _write_shards(folder: Path, weights: dict[str, Weight], max_shard_size: int 
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    path.write_text(json.dumps(content, indent=2) + "\n")

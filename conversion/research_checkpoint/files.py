@@ -63,7 +63,7 @@ class Repository:
 
     def read_json(self, filename: str) -> dict[str, Any]:
         try:
-            return json.loads(self.require(filename).read_text(encoding="utf-8"))
+            return json.loads(self.require(filename).read_text())
         except json.JSONDecodeError as error:
             raise ValueError(f"{self} has a damaged {filename} ({error}). Download it again.") from None
 

@@ -1,7 +1,9 @@
 """The errors that blame the user's input, and the wording that their messages share."""
 
+import contextlib
 import difflib
-from collections.abc import Collection
+import traceback
+from collections.abc import Collection, Iterator
 
 from .model.errors import InputError
 
@@ -23,6 +25,23 @@ class RowError(InputError):
 
     def __str__(self) -> str:
         return f"{self.row}: {self.reason}"
+
+
+@contextlib.contextmanager
+def blaming_input(
+    problem: str, remedy: str = "", errors: tuple[type[Exception], ...] = (ValueError, ImportError)
+) -> Iterator[None]:
+    """Wraps a library's work on the user's input, and turns the library's complaint into an `InputError`."""
+    try:
+        yield
+    except errors as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        is_our_bug = type(error) is ValueError and frame.f_globals.get("__name__", "").startswith(f"{__package__}.")
+        if is_our_bug or isinstance(error, InputError):
+            raise
+        # Some libraries give the reason only in the error that they wrap.
+        reasons = " ".join(f"{str(each).strip().rstrip('.'):.400}." for each in (error, error.__cause__) if each)
+        raise InputError(f"{problem}: {reasons} {remedy}".strip()) from error
 
 
 def counted(count: int, noun: str) -> str:

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import transformers_vilamr as vilamr
 from tests.data.tables import save
 from transformers_vilamr import media
-from transformers_vilamr.cli.data import app
+from transformers_vilamr.cli import app
 from transformers_vilamr.data.splitting import save_splits, split_examples
 
 

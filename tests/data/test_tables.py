@@ -14,6 +14,7 @@ from tests.data.tables import as_csv, as_workbook, rewrite_part, save
 from transformers_vilamr.data import limits
 from transformers_vilamr.data.problems import DataError
 from transformers_vilamr.data.tables import read_rows
+from transformers_vilamr.errors import InputError
 from transformers_vilamr.media import load_image
 
 HEADER = ["image", "question", "A", "B", "C", "answer", "pool", "topic"]
@@ -49,7 +50,7 @@ def test_each_format_gives_the_same_records(tmp_path, name):
 
 SAVED = {
     "bom": as_csv(GRID).encode("utf-8-sig"),
-    "western": as_csv(GRID, ";").encode("cp1252"),
+    "semicolons": as_csv(GRID, ";").encode(),
     "unicode text": as_csv(GRID, "\t").encode("utf-16"),
     "line ends": as_csv(GRID, lineterminator="\n").replace("\n", "\r\n").encode(),
     "sep line": ("sep=;\n" + as_csv(GRID, ";")).encode(),
@@ -80,14 +81,28 @@ def test_a_sheet_as_people_save_it(tmp_path, way):
     [
         ("图中有几只猫", "gbk"),
         ("猫は何匹いますか", "cp932"),
-        ("Сколько кошек", "cp1251"),
+        ("да", "cp1251"),
+        ("kůň", "cp1250"),
+        ("ağaç", "cp1254"),
         ("고양이가 몇 마리", "cp949"),
         ("£5", "cp1252"),
     ],
 )
-def test_excels_regional_encodings(tmp_path, text, encoding):
-    (tmp_path / "t.csv").write_bytes(as_csv([["question", "answer"], [text, "2"]]).encode(encoding))
-    assert vilamr.load_examples(tmp_path / "t.csv")[0]["question"] == text
+@pytest.mark.parametrize("name", ["t.csv", "t.jsonl", "t.csv.gz"])
+def test_a_regional_encoding_is_never_guessed(tmp_path, text, encoding, name):
+    rows = [{"question": "How many?"}] * 2000 + [{"question": text}]
+    content = (gzip.decompress if name.endswith(".gz") else bytes)(save(tmp_path / name, rows).read_bytes())
+    content = content.decode().encode(encoding)
+    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    with pytest.raises(InputError, match=f"Line {2001 + ('csv' in name)} of .* is not Unicode text.*--encoding"):
+        vilamr.load_examples(tmp_path / name)
+    assert vilamr.load_examples(tmp_path / name, encoding=encoding)[-1]["question"] == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "utf-8-sig"])
+def test_a_byte_order_mark_tells_the_encoding(tmp_path, encoding):
+    (tmp_path / "t.csv").write_bytes(as_csv(GRID).encode(encoding))
+    assert_is_the_table(vilamr.load_examples(tmp_path / "t.csv"), tmp_path)
 
 
 def test_an_encoding_can_be_given(tmp_path):

@@ -5,7 +5,7 @@ import transformers_vilamr as vilamr
 from tests import tiny
 from tests.data.tables import as_csv
 from tests.training.runs import make_trainer, pooled_rows
-from transformers_vilamr.cli.data import app
+from transformers_vilamr.cli import app
 from transformers_vilamr.data.checking import check_examples
 from transformers_vilamr.training import inspection
 

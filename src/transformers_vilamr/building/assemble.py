@@ -5,17 +5,9 @@ import os
 from typing import Any
 
 import torch
-from transformers import (
-    AutoConfig,
-    AutoImageProcessor,
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from ..checkpoints.loading import Name, load_complete
+from ..checkpoints.loading import Name, load_complete, loading
 from ..constants import DEFAULT_CONV_TOWER
 from ..errors import InputError
 from ..model.configuration_vilamr import ViLaMRConfig
@@ -54,13 +46,19 @@ def assemble(
     """
     check_config_options(config_options)
     dtype = dtype or default_dtype(default_device())
-    vision_config = cut_at_feature_layer(_load_vision_config(vision_tower), vision_feature_layer)
-    source_processor = AutoImageProcessor.from_pretrained(vision_tower, trust_remote_code=False)
+    with loading(vision_tower):
+        stored = AutoConfig.from_pretrained(vision_tower, trust_remote_code=False)
+        vision_config = cut_at_feature_layer(getattr(stored, "vision_config", stored), vision_feature_layer)
+        source_processor = AutoImageProcessor.from_pretrained(vision_tower, trust_remote_code=False)
     conv = load_conv_tower(conv_tower)
-    vit = load_complete(AutoModel, vision_tower, config=vision_config, dtype=torch.float32)
+    # The whole checkpoint is mapped, and `join_parts` takes the weights that it needs. Loading only those would make
+    # Transformers print a report of all the others.
+    whole = load_complete(AutoModel, vision_tower, dtype="auto", trust_remote_code=False)
+    vit = getattr(whole, "vision_model", whole)
     lm = load_complete(AutoModelForCausalLM, language_model, dtype=dtype, trust_remote_code=False)
 
-    tokenizer = AutoTokenizer.from_pretrained(language_model, trust_remote_code=False)
+    with loading(language_model):
+        tokenizer = AutoTokenizer.from_pretrained(language_model, trust_remote_code=False)
     tokenizer.add_special_tokens({"extra_special_tokens": [_IMAGE_TOKEN]}, replace_extra_special_tokens=False)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if len(tokenizer) > lm.get_input_embeddings().num_embeddings:
@@ -92,11 +90,6 @@ def assemble(
     return model, ViLaMRProcessor(
         image_processor, tokenizer, template_with_images(tokenizer), image_seq_length=config.image_seq_length
     )
-
-
-def _load_vision_config(name: Name) -> PreTrainedConfig:
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    return getattr(config, "vision_config", config)
 
 
 @torch.no_grad()

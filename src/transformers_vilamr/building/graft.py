@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText
 
-from ..checkpoints.loading import Name, load_complete
+from ..checkpoints.loading import Name, load_complete, load_processor, loading
 from ..constants import DEFAULT_CONV_TOWER, DEFAULT_DONOR
 from ..errors import InputError
 from ..model.configuration_vilamr import ViLaMRConfig
@@ -41,13 +41,14 @@ def graft(
         config_options: Fields of `ViLaMRConfig`. With `num_prefix_tokens`, the outputs are no longer the donor's.
     """
     check_config_options(config_options)
-    model_type = AutoConfig.from_pretrained(donor, trust_remote_code=False).model_type
+    with loading(donor):
+        model_type = AutoConfig.from_pretrained(donor, trust_remote_code=False).model_type
     if model_type not in DONOR_FAMILIES:
         known = ", ".join(DONOR_FAMILIES.values())
         raise InputError(f"'{donor}' is a '{model_type}' model, which cannot be grafted. These can: {known}.")
     conv = load_conv_tower(conv_tower)
     donor_model = load_complete(AutoModelForImageTextToText, donor, dtype=dtype or default_dtype(default_device()))
-    donor_processor = AutoProcessor.from_pretrained(donor, trust_remote_code=False)
+    donor_processor = load_processor(donor)
     family = importlib.import_module(f"..model.graft_{model_type}", __package__)
     donation = family.describe_donor(donor_model, donor_processor)
     if fixed := sorted(config_options.keys() & {"spatial_merge_size", "image_size", *donation.config_fields}):

@@ -5,7 +5,8 @@ from typing import Any
 from transformers import PreTrainedModel, ProcessorMixin
 
 from ..checkpoints.loading import Name, load_model, load_processor
-from ..errors import InputError, check_is_known
+from ..errors import InputError, blaming_input, check_is_known
+from ..runtime.devices import default_device
 from .graft import graft
 
 
@@ -28,5 +29,12 @@ def load_pretrained(
         image_processor = processor.image_processor
         for option in image_processor_options:
             check_is_known(option, image_processor.valid_kwargs.__annotations__, within="image_processor_options")
-        processor.image_processor = type(image_processor).from_dict(image_processor.to_dict() | image_processor_options)
+        with blaming_input("`image_processor_options` cannot be used"):
+            settings = image_processor.to_dict() | image_processor_options
+            processor.image_processor = type(image_processor).from_dict(settings)
     return model, processor
+
+
+def load_on_device(name: Name | None, dtype: str | None = None) -> tuple[PreTrainedModel, ProcessorMixin]:
+    model, processor = load_pretrained(name, dtype=dtype)
+    return model.to(default_device()), processor

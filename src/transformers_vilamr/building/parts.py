@@ -7,12 +7,10 @@ from typing import Any
 
 import timm
 import torch
-from timm.models import load_model_config_from_hf
-from timm.models._hub import load_model_config_from_path
 from transformers import GenerationConfig, PreTrainedModel
 
 from ..checkpoints.loading import Name
-from ..errors import InputError, check_is_known
+from ..errors import InputError, blaming_input, check_is_known
 from ..model.configuration_vilamr import ViLaMRConfig
 from ..model.connector import ViLaMRConnector
 from ..model.modeling_vilamr import ViLaMRForConditionalGeneration
@@ -33,15 +31,13 @@ def load_conv_tower(name: Name) -> ConvTower:
     name = os.fspath(name).removeprefix("hf-hub:")
     is_local = Path(name).is_dir()
     name = name if is_local or "/" in name else f"timm/{name}"
-    try:
-        _, architecture, model_args = (load_model_config_from_path if is_local else load_model_config_from_hf)(name)
-    except KeyError:
-        raise InputError(f"The conv tower must be a timm ConvNeXt, but '{name}' is not in timm's format.") from None
-    model = timm.create_model(f"{'local-dir' if is_local else 'hf-hub'}:{name}", pretrained=True)
+    problem = f"The conv tower must be a timm ConvNeXt, but '{name}' is not in timm's format"
+    with blaming_input(problem, errors=(KeyError, ValueError)):
+        model = timm.create_model(f"{'local-dir' if is_local else 'hf-hub'}:{name}", pretrained=True)
     if not isinstance(model, timm.models.ConvNeXt):
         raise InputError(f"The conv tower must be a timm ConvNeXt, but '{name}' is a {type(model).__name__}.")
-    model_args.pop("num_classes", None)
-    return ConvTower(model, {"conv_architecture": architecture, "conv_model_args": model_args or None})
+    model_args = {key: value for key, value in model.pretrained_model_args.items() if key != "num_classes"} or None
+    return ConvTower(model, {"conv_architecture": model.pretrained_cfg["architecture"], "conv_model_args": model_args})
 
 
 def check_config_options(options: dict[str, Any]) -> None:
@@ -74,7 +70,7 @@ def join_parts(
     # The model exists nowhere yet, so no adapter may name it as its base.
     model.name_or_path = model.config.name_or_path = ""
     model.generation_config = generation_config
-    model.generation_config._from_model_config = False
+    model.generation_config._from_model_config = False  # Otherwise a reload drops the fields that users add to it.
     # A generated placeholder would have no image behind it.
     model.generation_config.suppress_tokens = [*(generation_config.suppress_tokens or []), config.image_token_id]
     return model

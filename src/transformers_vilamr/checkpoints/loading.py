@@ -1,35 +1,38 @@
 """Getting a model from what a user names: a checkpoint, an adapter, or nothing."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError
-from transformers import AutoModelForMultimodalLM, AutoProcessor, PreTrainedModel, ProcessorMixin, logging
+from transformers import AutoModelForMultimodalLM, AutoProcessor, PreTrainedModel, ProcessorMixin
 from transformers.utils import PROCESSOR_NAME, find_adapter_config_file, has_file
 
 from .. import registration  # noqa: F401 (The `vilamr` command has deferred it.)
-from ..errors import InputError, counted
+from ..errors import InputError, blaming_input, counted
 from ..runtime.devices import default_device, default_dtype
 
 Name = str | os.PathLike[str]
 
 BASE_FOLDER, ADAPTER_FOLDER = "base", "adapter"
+_ADAPTER_ERRORS = (RuntimeError, SafetensorError)
+
+
+def loading(name: Name) -> contextlib.AbstractContextManager[None]:
+    """Within the block, a library's complaint about the files of the model `name` is the user's mistake."""
+    return blaming_input(f"'{name}' cannot be loaded", errors=(ValueError, ImportError, StrictDataclassError))
 
 
 def load_complete(auto_class: Any, name: Name, **kwargs: Any) -> PreTrainedModel:
     """`from_pretrained`, except that a missing or misshapen weight is an error that names it."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # The load report would list every layer that is left out on purpose.
-    try:
-        # Transformers' own error for a wrong shape only points to that report.
-        options = kwargs | {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    # Transformers' own error for a wrong shape only points to a report that the commands do not show.
+    options = kwargs | {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    damaged = blaming_input(f"The weights of '{name}' are damaged", "Copy or download them again.", (SafetensorError,))
+    with damaged, loading(name):
         model, report = auto_class.from_pretrained(name, **options)
-    except SafetensorError as error:
-        raise InputError(f"The weights of '{name}' are damaged ({error}). Copy or download them again.") from None
-    finally:
-        logging.set_verbosity(verbosity)
     remedy = "Check that its weights are complete, and belong to its config.json."
     if missing := sorted(report["missing_keys"]):
         lacking = f"{counted(len(missing), 'weight')} of a {type(model).__name__}"
@@ -53,15 +56,12 @@ def load_model(name: Name, *, trainable: bool = False, **options: Any) -> PreTra
     revision = options.pop("revision", None)
     base_name, base_revision = find_base(name, revision)
     base = load_complete(AutoModelForMultimodalLM, base_name, revision=base_revision or "main", **options)
-    # By default PEFT only warns when a key does not match, and the result is just the base.
-    try:
+    # By default PEFT only warns when a key does not match, and the result is just the base. The adapter is read on the
+    # CPU, so a `RuntimeError` here is about its keys or shapes.
+    with loading(name), blaming_input(f"The adapter '{name}' does not fit its base", errors=_ADAPTER_ERRORS):
         return PeftModel.from_pretrained(
             base, name, is_trainable=trainable, revision=revision, torch_device="cpu", strict_adapter_check="error"
         )
-    except RuntimeError as error:
-        if "loading" not in str(error):
-            raise
-        raise InputError(f"The adapter '{name}' does not fit its base. {error!s:.600}") from error
 
 
 def load_processor(name: Name, revision: str | None = None, trust_remote_code: bool = False) -> ProcessorMixin:
@@ -69,16 +69,19 @@ def load_processor(name: Name, revision: str | None = None, trust_remote_code: b
     name = os.fspath(name)
     if is_adapter(name, revision) and not has_file(name, PROCESSOR_NAME, revision=revision):
         name, revision = find_base(name, revision)
-    return AutoProcessor.from_pretrained(name, revision=revision or "main", trust_remote_code=trust_remote_code)
+    with loading(name):
+        return AutoProcessor.from_pretrained(name, revision=revision or "main", trust_remote_code=trust_remote_code)
 
 
 def is_adapter(name: Name, revision: str | None = None) -> bool:
-    return find_adapter_config_file(os.fspath(name), revision=revision) is not None
+    with loading(name):
+        return find_adapter_config_file(os.fspath(name), revision=revision) is not None
 
 
 def find_base(adapter: str, revision: str | None = None) -> tuple[str, str | None]:
     """The name of the adapter's base, and the base's own revision if the adapter records one."""
-    config = PeftConfig.from_pretrained(adapter, revision=revision)
+    with loading(adapter):
+        config = PeftConfig.from_pretrained(adapter, revision=revision)
     base = config.base_model_name_or_path
     if not base:
         raise InputError(f"The adapter '{adapter}' names no base. Save the model first, and adapt the saved one.")

@@ -1,12 +1,14 @@
 """Writing a model folder so that an interruption never leaves half a model, or a mix of two."""
 
 import contextlib
-import re
 import shutil
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from peft.utils import CONFIG_NAME as ADAPTER_CONFIG_NAME
+from safetensors import SafetensorError
 from transformers import PreTrainedModel, ProcessorMixin
 from transformers.utils import CHAT_TEMPLATE_FILE, CONFIG_NAME, PROCESSOR_NAME
 
@@ -19,8 +21,6 @@ _WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "model-[0-9]*-of-*
 _MODEL_FILES = (*MODEL_CONFIGS, *_WEIGHTS, "model.safetensors.index.json", PROCESSOR_NAME, CHAT_TEMPLATE_FILE)
 # The stages of a save inside a folder that exists. `Trainer` pushes nothing that starts with an underscore.
 _WRITING, _WRITTEN, _MOVING = "_writing", "_written", "_moving"
-# Safetensors, tokenizers and PyTorch each report a failed write with a type of their own.
-_WRITE_FAILURE = re.compile(r"\[Errno \d+\]|\(os error \d+\)|inline_container|iostream")
 
 
 def check_is_free(folder: Name) -> None:
@@ -86,7 +86,9 @@ def explaining_write_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not _WRITE_FAILURE.search(str(error)):
+        # tokenizers reports a failed write as a bare `Exception`, and `torch.save` as a `RuntimeError`.
+        is_from_torch_save = traceback.extract_tb(error.__traceback__)[-1].filename == torch.serialization.__file__
+        if not (isinstance(error, OSError | SafetensorError) or type(error) is Exception or is_from_torch_save):
             raise
         raise OSError(
             f"'{folder}' could not be saved, and what was saved before is intact. If the disk is full, free some "

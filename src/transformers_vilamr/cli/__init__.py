@@ -1,16 +1,23 @@
-"""The `vilamr` command. Each subcommand imports what it runs on, so that none waits for another's libraries."""
+"""The `vilamr` command. Each subcommand's imports are lazy, so that none waits for another's libraries."""
 
 import logging
+import os
 import sys
 import warnings
-from typing import Any
 
-import huggingface_hub
-import transformers
 import typer
+lazy import huggingface_hub
+lazy import transformers
 
+from ..errors import InputError
 from ..generation.endpoint import EndpointError
-from . import asking, building, curation, data, evaluation, training
+from .asking import ask
+from .building import assemble, graft, merge
+from .curation import curate
+from .data import check, split
+from .evaluation import compare, evaluate, score
+from .options import with_option_groups
+from .training import train
 
 app = typer.Typer(
     help="Teach vision-language models to look before they reason.",
@@ -18,24 +25,33 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for commands in (asking, data, training, evaluation, building, curation):
-    app.add_typer(commands.app)
+for command in (ask, check, split, score, compare, graft, assemble, merge, curate):
+    app.command()(with_option_groups(command))
+app.command("eval")(with_option_groups(evaluate))
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(train)
 
 
 def main() -> None:
-    transformers.logging.set_verbosity_error()
-    huggingface_hub.logging.set_verbosity_error()
-    transformers.logging.set_tqdm_hook(_only_slow_bars)
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore", FutureWarning)
+    quiet_libraries()
     try:
         app(prog_name="vilamr")
     except Exception as error:
-        is_out_of_memory = type(error).__name__ == "OutOfMemoryError"  # By name, since the class is torch's.
-        if not (is_out_of_memory or isinstance(error, ValueError | OSError | ImportError | EndpointError)):
+        # An `OSError` comes from the user's machine: a missing file, a full disk, no network. torch's class for a full
+        # device is matched by name, so that reporting an error does not import torch.
+        if not (isinstance(error, InputError | OSError | EndpointError) or type(error).__name__ == "OutOfMemoryError"):
             raise
         sys.exit("Error: " + " ".join(str(error).split()))
 
 
-def _only_slow_bars(make_bar: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return make_bar(*args, **{"delay": 3, "leave": False} | kwargs)
+def quiet_libraries() -> None:
+    """Keep other libraries' warnings and brief progress bars off the screen. It changes the whole process."""
+    # tqdm and `datasets` read these when they are imported, also in dataloader workers.
+    os.environ.setdefault("TQDM_DELAY", "3")
+    os.environ.setdefault("DATASETS_VERBOSITY", "error")
+    logging.getLogger().setLevel(logging.ERROR)
+    logging.getLogger("transformers_vilamr").setLevel(logging.WARNING)
+    huggingface_hub.logging.set_verbosity_error()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{"delay": 3, "leave": False} | kwargs))
+    if not sys.warnoptions:  # PYTHONWARNINGS brings them back.
+        warnings.simplefilter("ignore")

@@ -1,109 +1,65 @@
 """`vilamr curate`."""
 
-import enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from ..curation.settings import STEPS
+from ..curation.settings import Step
 from ..errors import InputError
-from ..generation.endpoint import Endpoint
-from ..runtime.user_functions import load_function
-from .data_options import DataOptions, with_data_options
-from .endpoint_options import ApiKeyVariable, EndpointUrl, ExtraBody, TokenCapField, make_endpoint
-from .models import load_on_device, register_for_function
+from .options import DataOptions, EndpointOptions, given, make_endpoint, option, panel
+lazy from ..building.named_model import load_on_device
+lazy from ..curation import api, inputs
+lazy from ..runtime.user_functions import load_function
 
-app = typer.Typer()
-
-StepName = enum.StrEnum("StepName", {name: name for name in STEPS})  # type: ignore[misc]
+_rows, _steps, _calls = panel("Rows"), panel("Steps"), panel("Calls")
 
 
-def _option(panel: str, text: str, **settings: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel=panel, **settings)
-
-
-@app.command()
-@with_data_options
 def curate(
     data: Annotated[list[str], typer.Argument(help="Files, Hub ids, or sources as NAME or NAME=LOCAL_COPY.")],
-    output: Annotated[Path, typer.Option(help="A new folder, or an earlier run's, to go on with.")],
-    data_options: DataOptions,
-    model: Annotated[str | None, typer.Option(help="Its name on the endpoint, or else a Hub id or folder.")] = None,
-    step: Annotated[list[StepName] | None, typer.Option(help="Repeat it for each. Defaults to all four.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count the calls and show the prompts only.")] = False,
-    licence: Annotated[str | None, typer.Option(help="Of your own rows, for the card.")] = None,
-    limit: Annotated[int | None, _option("Rows", "Only the first so many, from all sources alike.", min=1)] = None,
-    where: Annotated[
-        list[str] | None, _option("Rows", "Only rows with this field or tag: NAME, NAME=A|B or NAME!=A|B.")
-    ] = None,
-    size: Annotated[list[str] | None, _option("Rows", "A random sample of one source.", metavar="SOURCE=ROWS")] = None,
-    leak_check: Annotated[
-        list[str] | None, _option("Rows", "Remove the rows of a benchmark: NAME, NAME=LOCAL_COPY or a file.")
-    ] = None,
-    threshold: Annotated[float, _option("Steps", "The lowest mean score that is kept.", min=0, max=1)] = 0.6,
-    verify_with_image: Annotated[bool, _option("Steps", "Show the verifier the image.")] = False,
-    rule: Annotated[
-        str | None,
-        _option("Steps", "Gives a record's pool.", metavar="FILE.py:FUNCTION", callback=register_for_function),
-    ] = None,
-    keep_descriptions: Annotated[bool, _option("Steps", "Write the descriptions, for training on them.")] = True,
-    describer_model: Annotated[str | None, _option("Steps", "Another model for the step describe.")] = None,
-    describer_endpoint: Annotated[str | None, _option("Steps", "Its API, if not --endpoint.", metavar="URL")] = None,
-    describer_api_key_variable: Annotated[str | None, _option("Steps", "The variable with that API's key.")] = None,
-    max_new_tokens: Annotated[int, _option("Calls", "The limit for each reply.", min=1)] = 1024,
-    temperature: Annotated[float, _option("Calls", "Above 0, new replies are sampled.", min=0)] = 0.0,
-    concurrency: Annotated[int | None, _option("Calls", "The most at a time. 8 for an endpoint.", min=1)] = None,
-    timeout: Annotated[float | None, _option("Endpoint", "Seconds to wait for a reply. Defaults to 600.")] = None,
-    max_retries: Annotated[int | None, _option("Endpoint", "Repeats of a call. Defaults to 5.")] = None,
-    endpoint: EndpointUrl = None,
-    api_key_variable: ApiKeyVariable = None,
-    token_cap_field: TokenCapField = None,
-    extra_body: ExtraBody = None,
+    output: Annotated[Path, option("A new folder, or an earlier run's, to go on with.")],
+    reading: DataOptions,
+    server: EndpointOptions,
+    model: Annotated[str | None, option("Its name on the endpoint, or else a Hub id or folder.")] = None,
+    step: Annotated[list[Step] | None, option("Repeat it for each. Defaults to all four.")] = None,
+    dry_run: Annotated[bool, option("Count the calls and show the prompts only.", "--dry-run")] = False,
+    licence: Annotated[str | None, option("Of your own rows, for the card.")] = None,
+    limit: Annotated[int | None, _rows("Only the first so many, from all sources alike.", min=1)] = None,
+    where: Annotated[list[str] | None, _rows("Only rows with this field or tag: NAME, NAME=A|B or NAME!=A|B.")] = None,
+    size: Annotated[list[str] | None, _rows("A random sample of one source.", metavar="SOURCE=ROWS")] = None,
+    leak_check: Annotated[list[str] | None, _rows("Remove a benchmark's rows: NAME, NAME=COPY or a file.")] = None,
+    threshold: Annotated[float, _steps("The lowest mean score that is kept.", min=0, max=1)] = 0.6,
+    verify_with_image: Annotated[bool, _steps("Show the verifier the image.")] = False,
+    rule: Annotated[str | None, _steps("Gives a record's pool.", metavar="FILE.py:FUNCTION")] = None,
+    keep_descriptions: Annotated[bool, _steps("Write the descriptions, for training on them.")] = True,
+    describer_model: Annotated[str | None, _steps("Another model for the step describe.")] = None,
+    describer_endpoint: Annotated[str | None, _steps("Its API, if not --endpoint.", metavar="URL")] = None,
+    describer_api_key_variable: Annotated[str | None, _steps("The variable with that API's key.")] = None,
+    max_new_tokens: Annotated[int, _calls("The limit for each reply.", min=1)] = 1024,
+    temperature: Annotated[float, _calls("Above 0, new replies are sampled.", min=0)] = 0.0,
+    concurrency: Annotated[int | None, _calls("The most at a time. 8 for an endpoint.", min=1)] = None,
 ) -> None:
     """Make chain-of-thought training data: describe, rewrite, verify and group. Run it again to resume or retry."""
-    from ..curation import api, inputs  # Slow to import.
-
-    waiting: dict[str, Any] = {"timeout": timeout, "max_retries": max_retries}
-    server: dict[str, Any] = {"api_key_variable": api_key_variable, "token_cap_field": token_cap_field}
-    if endpoint or not describer_endpoint:  # Otherwise these are for the describer alone.
-        server |= waiting
-    remote = make_endpoint(endpoint, model, extra_body, **server)
+    if describer_api_key_variable and not describer_endpoint:
+        raise InputError("--describer-api-key-variable needs --describer-endpoint.")
+    describer_server = server
     if describer_endpoint:
         # It gets only a key that is named for it, never the main endpoint's.
-        given = {name: value for name, value in waiting.items() if value is not None}
-        remote_describer: Endpoint | None = Endpoint(
-            describer_endpoint, describer_model or "", api_key_variable=describer_api_key_variable, **given
-        )
-    elif describer_api_key_variable:
-        raise InputError("--describer-api-key-variable needs --describer-endpoint.")
-    else:
-        remote_describer = make_endpoint(endpoint, describer_model, extra_body, **server) if describer_model else None
+        waiting = {name: server[name] for name in server.keys() & {"timeout", "max_retries"}}
+        describer_server = waiting | {"url": describer_endpoint, "api_key_variable": describer_api_key_variable}
+        server = server if "url" in server else {name: server[name] for name in server.keys() - waiting.keys()}
+    remote = make_endpoint(model, **server)
+    describer = make_endpoint(describer_model, **describer_server) if describer_model or describer_endpoint else None
 
     api.check_output(output, *inputs.locations([*data, *(leak_check or [])]))
-    examples = inputs.load_inputs(data, where or [], size or [], **data_options)
+    examples = inputs.load_inputs(data, where or [], size or [], **reading)
     benchmarks = inputs.load_leak_checks(leak_check or [])
-    pool_of = load_function(rule) if rule else None
+    options = given(steps=step, threshold=threshold, verify_with_image=verify_with_image, leak_check=benchmarks)
+    options |= given(rule=load_function(rule) if rule else None, keep_descriptions=keep_descriptions, licence=licence)
+    options |= given(max_new_tokens=max_new_tokens, temperature=temperature, batch_size=concurrency)
     labeller, processor = (remote, None) if remote or not model else load_on_device(model)
-    summary = api.curate(
-        labeller,
-        processor,
-        examples,
-        output,
-        steps=[name.value for name in step] if step else STEPS,  # type: ignore[misc]
-        threshold=threshold,
-        verify_with_image=verify_with_image,
-        rule=pool_of,
-        leak_check=benchmarks,
-        describer=remote_describer or (load_on_device(describer_model) if describer_model else None),
-        keep_descriptions=keep_descriptions,
-        licence=licence,
-        limit=limit,
-        dry_run=dry_run,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        batch_size=concurrency,
-    )
+    options["describer"] = describer or (load_on_device(describer_model) if describer_model else None)
+    summary = api.curate(labeller, processor, examples, output, limit=limit, dry_run=dry_run, **options)
     for name, prompt in summary.first_prompts.items():
         typer.secho(f"The first prompt of {name}:", bold=True)
         typer.echo(prompt + "\n")

@@ -10,7 +10,6 @@ import os
 import re
 import string
 import unicodedata
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +31,8 @@ _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _NUMPY_LIST = re.compile(rf"\[(?:\s*+(?:{_QUOTED.pattern}))++\s*+\]")
 # \alpha, \beta, \frac and \vec, read as escapes.
 _LOST_LATEX = re.compile(r"(?<!\\)(?:\\\\)*+\\[abfv]")
+# Group 1 is a raw string or a valid escape.
+_BACKSLASH = re.compile(rf"""(\b[rR](?:{_QUOTED.pattern})|\\[\\'"\nabfnrtvxuUN0-7])|\\""")
 _LABELLED = re.compile(r"\(?([a-z])(?:[.):]\s*(.*))?", re.DOTALL)
 
 
@@ -82,8 +83,8 @@ def parse_literal(text: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text, parse_float=TypedFloat)
     try:
-        with warnings.catch_warnings(action="ignore"):  # About backslashes that escape nothing.
-            return ast.literal_eval(text)
+        # Python keeps a backslash that escapes nothing, but warns of it unless it is doubled.
+        return ast.literal_eval(_BACKSLASH.sub(lambda match: match[1] or r"\\", text))
     except ValueError, SyntaxError, TypeError, MemoryError, RecursionError:
         return None
 

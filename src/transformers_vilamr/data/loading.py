@@ -2,6 +2,7 @@
 
 import array
 import functools
+import itertools
 import json
 import os
 import uuid
@@ -46,7 +47,7 @@ FEATURES = datasets.Features(
 # A chunk ends at either, so that rows with embedded photographs fit in memory, and in Arrow's 2 GB.
 _ROWS_PER_CHUNK = 1024
 _BYTES_PER_CHUNK = 64_000_000
-# By the fingerprints of the data sets that were read here, and so need no second reading. Any change gives a new one.
+# The row numbers of each data set that was read here, by its version. Such a data set needs no second reading.
 _row_numbers: dict[str, Sequence[int]] = {}
 
 
@@ -70,7 +71,7 @@ def load_examples(
         columns: Your column for a field, as in `{"question": "Frage", "choices": ["Eins", "Zwei"]}`.
         config: The configuration of a data set on the Hub.
         split: The split of a data set, or the sheet of a workbook.
-        encoding: Of a text file. By default it is detected.
+        encoding: Of a text file that is not UTF-8, and has no byte order mark to show UTF-16 or UTF-32.
         allow_urls: Download the media that rows name by URL. Otherwise a URL is an error.
     """
     mapped = check_mapping(columns)
@@ -87,7 +88,7 @@ def load_examples(
     for option, is_given in (("config", config), ("split", split and split != "train")):
         if is_given and option not in table.parts:
             raise InputError(f"{name} is a single table, so it has no `{option}` to choose. Leave that out.")
-    if isinstance(source, datasets.Dataset) and source._fingerprint in _row_numbers and not mapped:
+    if isinstance(source, datasets.Dataset) and _version(source) in _row_numbers and not mapped:
         return source
 
     reader = _Reader(str(Path(media_root or folder).expanduser().absolute()), mapped, table.is_sheet, allow_urls)
@@ -95,18 +96,22 @@ def load_examples(
         dataset = _to_dataset(reader.read(numbered_rows))
     if dataset is None:
         raise InputError(f"{name} has no rows.")
-    if reader.unseen_columns:
-        raise InputError(f"{name} has no column `{min(reader.unseen_columns)}`. It has: {reader.seen_columns()}.")
+    if reader.unseen:
+        raise InputError(f"{name} has no column `{min(reader.unseen)}`. It has: {', '.join(reader.columns):.500}.")
     if table.has_pictures and not reader.has_media:
         raise InputError(f"{name} has pasted pictures, which are not read. Put their files' names in a column `image`.")
     reader.problems.raise_if_any("cannot be read", dataset)
-    _row_numbers[dataset._fingerprint] = reader.problems.row_numbers
+    _row_numbers[_version(dataset)] = reader.problems.row_numbers
     return dataset
 
 
 def row_numbers(dataset: datasets.Dataset) -> Sequence[int]:
     """Each row's number in the file that it was loaded from, or else its place, counting from 1."""
-    return _row_numbers.get(dataset._fingerprint) or range(1, len(dataset) + 1)
+    return _row_numbers.get(_version(dataset)) or range(1, len(dataset) + 1)
+
+
+def _version(dataset: datasets.Dataset) -> str:
+    return dataset._fingerprint  # `datasets` changes it with every change to the rows or their format.
 
 
 class _Reader:
@@ -117,18 +122,18 @@ class _Reader:
         # Neighbouring rows often share an image.
         self._fetch = functools.lru_cache(maxsize=8)(media.fetch) if allow_urls else None
         self._numbers = array.array("q")
-        self._columns: dict[str, None] = {}
+        self.columns: dict[str, None] = {}
         self.problems = Problems(self._numbers)
-        self.unseen_columns = {column for column, _ in mapped}
+        self.unseen = {column for column, _ in mapped}  # The mapped columns that no row has had yet.
         self.has_media = False
 
     def read(self, rows: Iterable[NumberedRow]) -> Iterator[dict[str, Any]]:
         first_use: dict[str, int] = {}
         for position, (number, row) in enumerate(rows):
             self._numbers.append(number)
-            if self.unseen_columns and isinstance(row, dict):
-                self._columns |= dict.fromkeys(map(str, row))
-                self.unseen_columns -= set(map(plain_name, row))
+            if self.unseen and isinstance(row, dict):
+                self.columns |= dict.fromkeys(map(str, row))
+                self.unseen -= set(map(plain_name, row))
             record, problems, is_chat = read_record(row, position, self.root, self.mapped, self.is_sheet)
             cells: dict[str, Any] = {**record, "tags": json.dumps(record["tags"]) if record["tags"] else "{}"}
             if is_chat and cells["id"] in first_use:  # LLaVA's files number the images, not the rows.
@@ -138,15 +143,12 @@ class _Reader:
             for field in ("images", "audios"):
                 try:
                     cells[field] = [self._to_cell(source, field) for source in cells[field]]
-                except ValueError as error:
+                except InputError as error:
                     cells[field] = []
                     problems.append(FieldError(f"in `{field}`, {error}", field))
             for problem in problems:
                 self.problems.add(position, cells["id"], problem)
             yield cells
-
-    def seen_columns(self) -> str:
-        return f"{', '.join(self._columns):.500}"
 
     def _to_cell(self, source: Any, field: str) -> dict[str, Any]:
         self.has_media = True
@@ -162,21 +164,20 @@ class _Reader:
 
 
 def _to_dataset(rows: Iterator[dict[str, Any]]) -> datasets.Dataset | None:
-    """In a mapped file, so that memory does not grow with the data. `datasets` removes it at exit."""
+    """The rows go into a memory-mapped file, so that memory does not grow with them. `datasets` removes it at exit."""
     path = Path(get_temporary_cache_files_directory(), f"records-{uuid.uuid4().hex}.arrow")
-    schema, is_empty = FEATURES.arrow_schema, True
-    with pa.ipc.new_stream(path, schema) as writer:
+    with pa.ipc.new_stream(path, schema := FEATURES.arrow_schema) as writer:
         while chunk := list(_next_chunk(rows)):
             writer.write_table(pa.Table.from_pylist(chunk, schema))
-            is_empty = False
+        is_empty = not writer.stats.num_record_batches
     return None if is_empty else datasets.Dataset.from_file(str(path))
 
 
 def _next_chunk(rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    embedded = 0
-    for count, row in enumerate(rows, 1):
+    embedded_bytes = 0
+    for row in itertools.islice(rows, _ROWS_PER_CHUNK):
         yield row
         for cell in row["images"] + row["audios"]:
-            embedded += len(cell["bytes"] or b"")
-        if count == _ROWS_PER_CHUNK or embedded > _BYTES_PER_CHUNK:
+            embedded_bytes += len(cell["bytes"] or b"")
+        if embedded_bytes > _BYTES_PER_CHUNK:
             return

@@ -30,12 +30,9 @@ class Problems:
             message = f"{row_name(position, row_id, number)}: {error}".encode(errors="backslashreplace").decode()
             known.append(Problem(number, field, message))
 
-    @property
-    def num_rows(self) -> int:
+    def __len__(self) -> int:
+        """The number of rows that have a problem."""
         return len(self._by_position)
-
-    def __bool__(self) -> bool:
-        return bool(self._by_position)
 
     def __iter__(self) -> Iterator[Problem]:
         return (problem for position in sorted(self._by_position) for problem in self._by_position[position])
@@ -44,7 +41,7 @@ class Problems:
         if not self:
             return
         messages = [problem.message for problem in self]
-        count = [f"{self.num_rows:,} rows {consequence}."] if self.num_rows > 1 else []
+        count = [f"{len(self):,} rows {consequence}."] if len(self) > 1 else []
         hidden = len(messages) - _PROBLEMS_IN_A_MESSAGE
         rest = [f"And {hidden:,} more, which `vilamr check` lists."] if hidden > 0 else []
         error = DataError(" ".join([*count, *messages[:_PROBLEMS_IN_A_MESSAGE], *rest]))

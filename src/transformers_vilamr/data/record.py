@@ -85,7 +85,7 @@ def read_record(
             for name in fields.keys() & {"messages", "conversations"}:
                 fields[name] = parse_typed(fields[name], name)
             fields = chat_to_fields(fields | {"images": to_media(fields.get("images", []), "images", None)})
-        except ValueError as error:
+        except InputError as error:
             problems.append(InputError(str(error)))
             fields = {name: value for name, value in fields.items() if name == "id"}
 
@@ -97,7 +97,7 @@ def read_record(
                 record[name] = to_media(value, name, root)  # type: ignore[literal-required]
             elif name in CHAT_COLUMNS and not was_chat:  # Beside a `question`, they are columns like any other.
                 others[name] = value
-        except ValueError as error:
+        except InputError as error:
             problems.append(FieldError(str(error), name))
     _add_answer(record, fields, is_sheet, problems)
     if others:
@@ -144,7 +144,7 @@ def _add_answer(record: Record, fields: dict[str, Any], is_sheet: bool, problems
             is_lost = any(getattr(problem, "field", None) == "choices" for problem in problems)
             name, record["choices"] = ("answer", []) if is_lost else (names[0], record["choices"])
             record["answer"] = to_answer(fields[names[0]], name, record["choices"], is_sheet)
-    except ValueError as error:
+    except InputError as error:
         problems.append(FieldError(str(error), "answer"))
 
 
@@ -152,7 +152,7 @@ def _add_tags(record: Record, others: dict[str, Any], problems: list[ValueError]
     try:
         labels = {name: value for name, value in others.items() if isinstance(value, SCALARS)}
         record["tags"] = to_tags(labels, "tags") | record["tags"]
-    except ValueError as error:
+    except InputError as error:
         problems.append(FieldError(str(error), "tags"))
 
 

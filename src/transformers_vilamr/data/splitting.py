@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import io
 import json
 import os
 import random
@@ -12,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import soundfile
-from PIL import Image
 
 from .. import media
 from ..errors import FieldError, InputError, counted
+from ..media.audio import open_sound
+from ..model.image_decoding import open_image
 from ..runs.writing import replacing
 from .checking import find_problems
 from .loading import load_examples, row_numbers
@@ -140,7 +139,7 @@ def save_splits(splits: Mapping[str, datasets.Dataset], folder: str | os.PathLik
     root = Path(folder).resolve()
     with contextlib.ExitStack() as all_or_none:
         for name, dataset in splits.items():
-            with all_or_none.enter_context(replacing(paths[name])).open("w", encoding="utf-8") as file:
+            with all_or_none.enter_context(replacing(paths[name])).open("w") as file:
                 for record in iterate_rows(load_examples(dataset)):
                     for field in ("images", "audios"):
                         record[field] = [_path_from(root, cell, field) for cell in record[field]]
@@ -154,7 +153,8 @@ def _path_from(root: Path, cell: dict[str, Any], field: str) -> str:
         path = Path(cell["path"])
         # Only its folder is resolved: a file may be a link into a cache, where it has no name.
         return Path(os.path.relpath(path.parent.resolve() / path.name, root)).as_posix()
-    kind = (Image.open if field == "images" else soundfile.info)(io.BytesIO(content)).format
+    with (open_image if field == "images" else open_sound)(content) as opened:
+        kind = opened[0].format if isinstance(opened, tuple) else opened.format
     name = f"{_MEDIA_FOLDER}/{media.content_key(content)}.{str(kind).lower()}"
     if not (root / name).is_file():
         with replacing(root / name) as scratch:

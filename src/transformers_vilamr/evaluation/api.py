@@ -20,6 +20,8 @@ from .pairing import Predictions, pair_predictions
 from .results import Comparison, Prediction, ScoredRun
 from .scoring.metrics import Metric
 from .task import Data, Task, question_key
+lazy from .processes import Processes  # These two import torch, which `score` need not wait for.
+lazy from .run import Evaluation
 
 Folder = str | os.PathLike[str]
 
@@ -64,9 +66,6 @@ def evaluate(
         batch_size: As for `generate`. It may change when a run resumes.
         generate_options: The other arguments of `generate`. Here `seed` defaults to 0, so that sampling resumes too.
     """
-    from .processes import Processes  # They import torch, which `score` need not wait for.
-    from .run import Evaluation
-
     strategies = [strategy] if isinstance(strategy, str) else list(strategy or ())
     if output_dir is None and Processes().count > 1:
         raise InputError("Several processes need an `output_dir` that they all see.")

@@ -4,7 +4,6 @@ import contextlib
 import io
 import struct
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -20,14 +19,9 @@ MAX_EDGE = 100_000
 
 # Of Pillow's other formats, some have no signature, so that any file may pass for one, and EPS runs Ghostscript.
 _FORMATS = ["JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "ICO"]
-with contextlib.suppress(ImportError):  # An extra, because its wheels are under the GPL.
-    import pillow_heif
-
-    pillow_heif.register_heif_opener()
-    _FORMATS.append("HEIF")
 
 END_OF_JPEG = b"\xff\xd9"
-_HEIC_SIGNATURES = (b"ftypheic", b"ftypheix", b"ftypmif1")
+_HEIC_SIGNATURES = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
 _PNG_ROTATION_TAGS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 # `ImageOps.exif_transpose` also rewrites the other tags, and fails on those that a camera wrote wrongly.
 _UPRIGHT_BY = {
@@ -43,8 +37,6 @@ _DECODER_ERRORS = (OSError, SyntaxError, TypeError, ValueError, LookupError, EOF
 _TOO_LARGE = f"is over the limit of {MAX_PIXELS // 10**6} megapixels, or of {MAX_EDGE:,} pixels a side. Scale it down."
 
 _pillow_limit_lock = threading.Lock()
-# Pillow warns at its limit and refuses at twice that. In between, we refuse.
-warnings.filterwarnings("ignore", f".*exceeds limit of {MAX_PIXELS} pixels", Image.DecompressionBombWarning)
 
 
 def load_image(source: MediaSource) -> Image.Image:
@@ -77,7 +69,7 @@ def read_checked(source: MediaSource) -> tuple[bytes, tuple[int, int]]:
 
 @contextlib.contextmanager
 def open_image(source: MediaSource) -> Iterator[tuple[Image.Image, BinaryIO]]:
-    """The image as it is stored, and its file. Within the block, a decoder's error is a `ValueError` that names it."""
+    """The image as it is stored, and its file. Within the block, a decoder's error is an `InputError` that names it."""
     with open_file(source) as file, _naming_errors(source):
         yield _open(file), file
 
@@ -99,7 +91,7 @@ def png_may_be_rotated(content: bytes) -> bool:
 def _naming_errors(source: MediaSource) -> Iterator[None]:
     try:
         yield
-    except Image.DecompressionBombError:
+    except Image.DecompressionBombError, Image.DecompressionBombWarning:
         raise InputError(f"{name_of(source)} {_TOO_LARGE}") from None
     except UnidentifiedImageError:
         raise InputError(f"{name_of(source)} is not an image, such as a JPEG, PNG, WebP, GIF or TIFF.") from None
@@ -109,18 +101,31 @@ def _naming_errors(source: MediaSource) -> Iterator[None]:
 
 def _open(file: BinaryIO) -> Image.Image:
     """Reads the header. Pillow's own limit refuses the largest phone photos, so it gives way to ours meanwhile."""
-    if "HEIF" not in _FORMATS and file.read(12)[4:] in _HEIC_SIGNATURES:
-        raise InputError("HEIC needs `pip install pillow-heif`")
     with _pillow_limit_lock:
         usual_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
         try:
-            image = Image.open(file, formats=_FORMATS)
+            image = _identify(file)
             _check_pixels(image)
             if image.format == "TIFF":  # It checks the limit again as it loads.
                 image.load()
             return image
         finally:
             Image.MAX_IMAGE_PIXELS = usual_limit
+
+
+def _identify(file: BinaryIO) -> Image.Image:
+    is_heif = file.read(12)[4:].startswith(_HEIC_SIGNATURES)
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except UnidentifiedImageError:
+        if not is_heif:
+            raise
+    try:
+        import pillow_heif  # An extra, because its wheels are under the GPL.
+    except ImportError:
+        raise InputError("HEIC needs `pip install pillow-heif`") from None
+    file.seek(0)
+    return pillow_heif.HeifImageFile(file)  # Registering its opener would change Pillow for the whole process.
 
 
 def _check_pixels(image: Image.Image) -> None:

@@ -39,7 +39,7 @@ def name_of(source: MediaSource) -> str:
 
 
 def open_file(source: MediaSource) -> io.BufferedReader | io.BytesIO:
-    """A path or embedded bytes as a stream. A URL, a missing file or too large a one is a `ValueError`."""
+    """A path or embedded bytes as a stream. A URL, a missing file or too large a one is an `InputError`."""
     content: object = source
     if isinstance(source, dict):
         content = source.get("path") if source.get("bytes") is None else source["bytes"]
@@ -64,7 +64,7 @@ def open_file(source: MediaSource) -> io.BufferedReader | io.BytesIO:
 
 
 def fetch(url: str) -> bytes:
-    """Download a file over http or https. Any failure is a `ValueError` that names the URL."""
+    """Download a file over http or https. Any failure is an `InputError` that names the URL."""
     if not is_url(url):
         raise InputError(f"{name_of(url)} is not an http or https URL.")
     deadline, content = time.monotonic() + _DOWNLOAD_SECONDS, io.BytesIO()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 # (layer, query, key, value, scale, dropout) -> (1, tokens, heads, head size). Inputs are (1, heads, tokens, head size).
 Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float | None, float], torch.Tensor]
@@ -35,6 +35,14 @@ def _delegate_attention(
 AttentionInterface.register(DELEGATED, _delegate_attention)
 
 
+def swap_attention(config: PreTrainedConfig, implementation: str, only_for: str | None = None) -> str:
+    """Returns the implementation that it had. The public setter would check, and change, every sub-model too."""
+    previous = config._attn_implementation
+    if only_for in (None, previous):
+        config._attn_implementation = implementation
+    return previous
+
+
 @contextlib.contextmanager
 def kernels_for_changing_shapes(device: torch.device) -> Iterator[None]:
     """Leaves out cuDNN's attention, which plans anew for each shape. PyTorch has only a global switch for it."""
@@ -49,9 +57,9 @@ def kernels_for_changing_shapes(device: torch.device) -> Iterator[None]:
 def delegated_attention(model: PreTrainedModel) -> Iterator[None]:
     """For the trainer, whose model must have its own attention back between steps."""
     config = model.get_decoder().config
-    previous, config._attn_implementation = config._attn_implementation, DELEGATED
+    previous = swap_attention(config, DELEGATED)
     try:
         with kernels_for_changing_shapes(model.device):
             yield
     finally:
-        config._attn_implementation = previous
+        swap_attention(config, previous)

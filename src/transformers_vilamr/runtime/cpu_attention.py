@@ -8,6 +8,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from .attention import swap_attention
+
 _IMPLEMENTATION = "vilamr_head_by_head"
 # Within this range, one head's scores are worth a call and still fit in the processor's cache.
 _TOKENS = range(256, 2049)
@@ -55,5 +57,5 @@ AttentionMaskInterface.register(_IMPLEMENTATION, sdpa_mask)
 def use_fast_vision_attention(view: PreTrainedModel) -> None:
     """It changes the config, so it is for an `inference_view`."""
     config = getattr(view.config, "vision_config", None)
-    if view.device.type == "cpu" and config is not None and config._attn_implementation == "sdpa":
-        config._attn_implementation = _IMPLEMENTATION
+    if view.device.type == "cpu" and config is not None:
+        swap_attention(config, _IMPLEMENTATION, only_for="sdpa")

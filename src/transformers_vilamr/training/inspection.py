@@ -18,10 +18,14 @@ from ..data.benchmarks import load_questions
 from ..data.checking import find_problems
 from ..data.loading import row_numbers
 from ..data.problems import DataError, Problem, Problems
-from ..errors import counted
+from ..errors import InputError, counted
 from ..media import Medium
 from .batches.collator import RecordCollator
 from .preflight import DataSummary, RowMeasurer, summarize_rows
+
+# These import trl, which the other checks need not wait for.
+lazy from .configuration import ViLaMRTrainingConfig
+lazy from .order.schedule import Schedule
 
 # Tokenising takes far longer than any check, so a large data set is measured on a sample and on its longest rows.
 _ROWS_SAMPLED = 2000
@@ -63,7 +67,7 @@ def inspect_data(
         inspection.facts["Training"] = _describe_rounds(summary, training)
     except DataError:
         summary.find_missing_pools(problems)
-    except ValueError as error:
+    except InputError as error:
         inspection.plan_problem = str(error)
     inspection.problems = list(problems)
     return inspection
@@ -121,9 +125,6 @@ def _describe_lengths(summary: DataSummary, measurer: RowMeasurer) -> str:
 
 
 def _describe_rounds(summary: DataSummary, training: dict[str, Any]) -> str:
-    from .configuration import ViLaMRTrainingConfig  # They import trl, which the other checks need not wait for.
-    from .order.schedule import Schedule
-
     schedule = Schedule(summary, ViLaMRTrainingConfig(**training))
     return (
         f"{schedule.summary()} That is {counted(schedule.num_steps, 'step')} of {counted(schedule.step_size, 'row')}."

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ...errors import InputError
+from ...errors import InputError, blaming_input
 from ..cells import LETTERS, parse_literal
 from .rows import RawRow
 
@@ -87,9 +87,5 @@ def embedded_image(row: RawRow, value: Any) -> Any:
     """A TSV file's base64 image, or else the Hub's cell or a path."""
     if not isinstance(value, str) or not value or "." in value:
         return row.medium(value)
-    try:
+    with blaming_input("its image is not valid base64", "A spreadsheet cuts long cells: use the original file."):
         return base64.b64decode("".join(value.split()), validate=True)
-    except ValueError:
-        raise InputError(
-            "its image is not valid base64. A spreadsheet cuts long cells: use the original file."
-        ) from None

@@ -1,12 +1,12 @@
 """MMBench: its rows, its circular groups and its submission file."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import datasets
 import openpyxl
-from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, Cell
 
 from ...errors import InputError
 from .cells import WHOLE_NUMBER, as_index, embedded_image, text_of, without_padding
@@ -62,13 +62,11 @@ def write_submission(
         options = record["choices"] + [None] * (len(_OPTIONS) - len(record["choices"]))
         split = "dev" if record["answer"] else "test"
         texts = [record["question"], *options, choices_by_id[record["id"]], record["answer"], split]
-        sheet.append([int(record["id"]), *_text_cells(sheet, texts)])
+        sheet.append([int(record["id"]), *(text and _text_cell(sheet, text) for text in texts)])
     workbook.save(path)
 
 
-def _text_cells(sheet: Any, texts: Iterable[str | None]) -> Iterable[Any]:
-    for text in texts:
-        cell = openpyxl.cell.Cell(sheet, value=text and ILLEGAL_CHARACTERS_RE.sub(" ", text))
-        if text:
-            cell.data_type = "s"  # Or "=1+1" would be a formula, and "#N/A" an error.
-        yield cell
+def _text_cell(sheet: Any, text: str) -> Cell:
+    cell = Cell(sheet, value=ILLEGAL_CHARACTERS_RE.sub(" ", text))
+    cell.data_type = "s"  # Otherwise "=1+1" would be a formula, and "#N/A" an error.
+    return cell

@@ -4,6 +4,7 @@ import contextlib
 import re
 from typing import Any
 
+from ...errors import InputError
 from .cells import as_list
 from .rows import Excluded, Fields, RawRow
 
@@ -58,7 +59,7 @@ def _flattened(options: list[Any]) -> list[str]:
 
 def _open_answers(answer: Any) -> list[str]:
     """A list of strings gives answers that are each right. "[1, 2]" is one answer."""
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(InputError):
         if (answers := as_list(answer)) and all(isinstance(text, str) for text in answers):
             return answers
     return [str(answer)]

@@ -140,7 +140,7 @@ def read_air_bench(row: RawRow) -> Fields | Excluded:
     if row["dataset_name"].lower() == "spokenwoz" and (not isinstance(clip, str) or Path(clip).is_file()):
         try:
             media.read_audio(clip)
-        except ValueError:
+        except InputError:
             return Excluded("with a corrupt SpokenWOZ clip")
     return {
         "id": row["uniq_id"],

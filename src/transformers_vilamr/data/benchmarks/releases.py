@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundEr
 from ...errors import InputError
 from ..loading import load_examples
 from ..tables import HUB_ID
+from ..tables.table import plain_name
 from .rows import Excluded, Fields, RawRow, Reader, ReleaseFile
 
 Location = str | os.PathLike[str]
@@ -27,7 +27,7 @@ class Release:
         title: Its name in print.
         licence: As far as its publishers state one.
         read: Turns a raw row into a record's fields.
-        home: Where its publishers offer it.
+        site: Where its publishers offer it, if that is not its page on the Hub.
         hub_id: Where it is loaded from by default, if it is on the Hub.
         configs: The Hub's configs that make it up, in a repository that has configs.
         splits: The Hub's splits that make it up.
@@ -40,7 +40,7 @@ class Release:
     title: str
     licence: str
     read: Reader
-    home: str
+    site: str = ""
     hub_id: str | None = None
     configs: tuple[str, ...] = ()
     splits: tuple[str, ...] = ()
@@ -48,16 +48,15 @@ class Release:
     hub_media: str | None = None
     media_folder: str = ""
 
+    @property
+    def home(self) -> str:
+        return self.site or f"huggingface.co/datasets/{self.hub_id}"
+
 
 def find_release[AnyRelease: Release](name: object, releases: Mapping[str, AnyRelease]) -> AnyRelease | None:
     """By its name, in any case and with any punctuation, so that "MMMU-Pro" finds `mmmu_pro`."""
-
-    def plain(text: str) -> str:
-        return re.sub(r"[-_ ]", "", text.lower())
-
-    if not isinstance(name, str):
-        return None
-    return next((release for release in releases.values() if plain(release.name) == plain(name)), None)
+    wanted = plain_name(name).replace("_", "") if isinstance(name, str) else None
+    return next((release for key, release in releases.items() if key.replace("_", "") == wanted), None)
 
 
 def load_release(
@@ -71,17 +70,14 @@ def load_release(
     excluded: collections.Counter[str] = collections.Counter()
 
     def records() -> Iterator[Fields]:
-        position = 0
-        for table in tables:
-            for row in table.rows():
-                outcome = read_row(release.read, row)
-                if isinstance(outcome, Excluded):
-                    excluded[outcome.reason] += 1
-                else:
-                    for fields in outcome if isinstance(outcome, list) else [outcome]:
-                        yield finish({"id": position, "source": release.name} | fields)
-                position += 1
-        if excluded and excluded.total() == position:
+        position = -1
+        for position, row in enumerate(row for table in tables for row in table.rows()):
+            if isinstance(outcome := read_row(release.read, row), Excluded):
+                excluded[outcome.reason] += 1
+            else:
+                for fields in outcome if isinstance(outcome, list) else [outcome]:
+                    yield finish({"id": position, "source": release.name} | fields)
+        if excluded and excluded.total() > position:
             raise InputError(f"'{tables[0].source}' has no row of {release.title}: {describe_excluded(excluded)}.")
 
     return load_examples(records()), excluded
@@ -91,9 +87,9 @@ def read_row[Outcome](read: Callable[[RawRow], Outcome], row: RawRow) -> Outcome
     """A reader's result, or an error that names the file and the row."""
     try:
         return read(row)
-    except ValueError as error:
+    except InputError as error:
         problem = str(error)
-    except (TypeError, AttributeError, LookupError) as error:
+    except (ValueError, TypeError, AttributeError, LookupError) as error:
         problem = f"its values are not laid out as the publishers' are ({error})."
     raise InputError(f"'{row.table.source}', row {row.position + 1}: {problem}")
 

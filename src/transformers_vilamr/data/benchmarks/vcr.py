@@ -5,7 +5,7 @@ import json
 import re
 from pathlib import Path
 
-from ...errors import InputError
+from ...errors import InputError, blaming_input
 from .cells import as_list, item_at, letter_at
 from .rows import Fields, RawRow, ReleaseFile
 
@@ -38,19 +38,21 @@ def read_gd_vcr(row: RawRow) -> Fields:
     return read_answering(row) | {"tags": {"region": row["region"]}}
 
 
-def read_answering(row: RawRow, with_rationale: bool = False) -> Fields:
-    sentences = [as_list(row["question"]), *as_list(row["answer_choices"])]
-    if with_rationale:
-        sentences.append(item_at(row["rationale_label"], as_list(row["rationale_choices"])))
-    question, *choices = _write_out(row, sentences)
-    rationale = choices.pop() if with_rationale else None
+def read_with_rationale(row: RawRow) -> Fields:
+    """The training source's form: the answering task, with the right rationale."""
+    return read_answering(row, item_at(row["rationale_label"], as_list(row["rationale_choices"])))
+
+
+def read_answering(row: RawRow, rationale: Sentence | None = None) -> Fields:
+    sentences = [as_list(row["question"]), *as_list(row["answer_choices"]), rationale or []]
+    question, *choices, reasoning = _write_out(row, sentences)
     return {
         "id": row["annot_id"],
         "images": [row.medium(row["img_fn"])],
         "question": question,
         "choices": choices,
         "answer": letter_at(row["answer_label"], choices),
-        "rationale": rationale,
+        "rationale": reasoning or None,
     }
 
 
@@ -82,9 +84,7 @@ def _boxes(row: RawRow) -> dict[int, str]:
 # An image's questions follow each other. `table` is in the key so that another load reads the file afresh.
 @functools.lru_cache(maxsize=1)
 def _read_boxes(table: ReleaseFile, path: Path) -> list[list[float]]:
-    try:
+    with blaming_input(f"its box file '{path}' is not valid JSON"):
         metadata = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"its box file '{path}' is not valid JSON: {error}.") from None
     sizes = [metadata["width"], metadata["height"]] * 2
     return [[round(edge / size, 4) for edge, size in zip(box[:4], sizes, strict=True)] for box in metadata["boxes"]]

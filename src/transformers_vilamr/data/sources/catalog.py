@@ -8,6 +8,7 @@ from typing import Literal
 import datasets
 
 from ...errors import InputError, counted
+from ..benchmarks import vcr
 from ..benchmarks.catalog import SCIENCEQA, VCR
 from ..benchmarks.releases import Location, Release, describe_excluded, find_release, load_release
 from ..benchmarks.rows import Fields
@@ -42,7 +43,7 @@ _ALL = (
         group="knowledge",
         licence="Apache-2.0",
         read=readers.read_aokvqa,
-        home="github.com/allenai/aokvqa",
+        site="github.com/allenai/aokvqa",
         hub_id="HuggingFaceM4/A-OKVQA",
         splits=("train", "validation"),
         files=("aokvqa_v1p0_*.json",),
@@ -54,18 +55,17 @@ _ALL = (
         group="knowledge",
         licence="Apache-2.0 for its repository; not confirmed for the data",
         read=readers.read_gpt_vqa,
-        home="github.com/opendatalab/MLLM-DataEngine (version 1.0)",
+        site="github.com/opendatalab/MLLM-DataEngine (version 1.0)",
         files=("DataEngine_round*_data.json", "gptvqa_train_data.json"),
         media_folder="coco",
     ),
-    Source(**VCR, title="VCR", group="commonsense", read=readers.read_vcr, files=("vcr1annots/train.jsonl",)),
+    Source(**VCR, title="VCR", group="commonsense", read=vcr.read_with_rationale, files=("vcr1annots/train.jsonl",)),
     Source(
         name="geo170k",
         title="Geo170K",
         group="science",
         licence="not confirmed",
         read=readers.read_geo170k,
-        home="huggingface.co/datasets/Luckyjhg/Geo170K",
         hub_id="Luckyjhg/Geo170K",
         splits=("qa_tuning",),
         files=("qa_tuning.json",),
@@ -80,7 +80,7 @@ _ALL = (
         group="science",
         licence="CC BY-NC-SA 4.0",
         read=readers.read_tabmwp,
-        home="github.com/lupantech/PromptPG",
+        site="github.com/lupantech/PromptPG",
         files=("data/tabmwp/problems_train.json",),
     ),
     Source(
@@ -89,7 +89,6 @@ _ALL = (
         group="captions",
         licence="CC BY-NC 4.0",
         read=readers.read_llava,
-        home="huggingface.co/datasets/Lin-Chen/ShareGPT4V",
         hub_id="Lin-Chen/ShareGPT4V",
         files=("sharegpt4v_filtered_676k.json", "sharegpt4v_instruct_gpt4-vision_cap100k.json"),
     ),
@@ -99,7 +98,7 @@ _ALL = (
         group="mixed",
         licence="none stated; its sources keep their own terms",
         read=readers.read_mcot_instruct,
-        home="github.com/jingjing12110/ViLamr",
+        site="github.com/jingjing12110/ViLamr",
         hub_id="JingjingJiang/MCoT-Instruct",
         files=("mcot_instruct_v1_266k.json",),
     ),

@@ -4,7 +4,6 @@ import re
 
 from ...errors import InputError
 from ..benchmarks import readers as benchmark_readers
-from ..benchmarks import vcr
 from ..benchmarks.cells import as_list, bare_question, letter_at, letter_of, split_options
 from ..benchmarks.rows import Excluded, Fields, RawRow
 from ..cells import to_answer
@@ -55,10 +54,6 @@ def read_gpt_vqa(row: RawRow) -> Fields | Excluded:
 
 def _coco_image(split: str, image_id: int | str) -> str:
     return f"{split}2017/{int(image_id):012}.jpg"
-
-
-def read_vcr(row: RawRow) -> Fields:
-    return vcr.read_answering(row, with_rationale=True)
 
 
 def read_scienceqa(row: RawRow) -> Fields | Excluded:

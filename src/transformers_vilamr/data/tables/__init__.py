@@ -1,28 +1,20 @@
 """The one way in for tables: the raw rows of a file, a folder or a data set on the Hub."""
 
-import codecs
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from ...errors import InputError
 from .json_files import read_json
 from .sheets import read_delimited
-from .table import (
-    DELIMITED,
-    JSON,
-    PARQUET,
-    WORKBOOKS,
-    NumberedRow,
-    Table,
-    UnreadableRow,
-    check_gzip,
-    is_gzipped,
-    plain_name,
-    suffix_of,
-)
+from .table import DELIMITED, JSON, PARQUET, WORKBOOKS, Table, UnreadableRow, plain_name, suffix_of
+
+# These are lazy because `datasets` and openpyxl are slow to import.
+lazy from .arrow import read_parquet
+lazy from .folders import open_folder, open_with_datasets
+lazy from .workbooks import read_workbook
 
 # A sheet's header is the first row with one of these. `source` or `description` could as well open a title.
 HEADER_COLUMNS = frozenset(
@@ -61,14 +53,9 @@ def open_table(
     """As `read_rows`, with each row's number, and bad rows kept. `columns` are further names to know a header by."""
     path, known = Path(source).expanduser(), HEADER_COLUMNS | set(map(plain_name, columns))
     is_table_name = suffix_of(path) in (*JSON, *DELIMITED, *WORKBOOKS, *PARQUET)
-    # The imports wait, since `datasets` and openpyxl are slow to load.
     if path.is_dir():
-        from .folders import open_folder
-
         return open_folder(path, config, split, lambda file: _open_file(file, known, encoding))
     if isinstance(source, str) and HUB_ID.fullmatch(source) and not is_table_name and not path.exists():
-        from .folders import open_with_datasets
-
         return open_with_datasets(source, config, split)
     return _open_file(path, known, encoding, split)
 
@@ -77,31 +64,10 @@ def _open_file(path: Path, known: Collection[str], encoding: str | None, sheet: 
     if not path.is_file():
         raise FileNotFoundError(f"'{path}' does not exist, or is not a file.")
     if (suffix := suffix_of(path)) in (*JSON, *DELIMITED):
-        if is_gzipped(path):
-            check_gzip(path)
-        rows = (read_json if suffix in JSON else read_delimited)(path, known, _checked(encoding))
-        return Table(_as_text(path, rows), is_sheet=suffix in DELIMITED)
-    if suffix in WORKBOOKS and not is_gzipped(path):
-        from .workbooks import read_workbook
-
+        read = read_json if suffix in JSON else read_delimited
+        return Table(read(path, known, encoding), is_sheet=suffix in DELIMITED)
+    if suffix in WORKBOOKS:
         return read_workbook(path, known, sheet)
-    if suffix in PARQUET and not is_gzipped(path):
-        from .arrow import read_parquet
-
+    if suffix in PARQUET:
         return Table(enumerate(read_parquet(path), 1))
     raise InputError(f"'{path}' is not a kind of table that is read. Save it as .jsonl, .csv, .xlsx or .parquet.")
-
-
-def _checked(encoding: str | None) -> str | None:
-    try:
-        "text".encode(encoding or "utf-8")
-    except LookupError:
-        raise InputError(f"'{encoding}' is not an encoding. Give one such as utf-8, cp1252 or gbk.") from None
-    return "utf-8-sig" if encoding and codecs.lookup(encoding).name == "utf-8" else encoding
-
-
-def _as_text(path: Path, rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
-    try:
-        yield from rows
-    except UnicodeError:
-        raise InputError(f"'{path}' is not Unicode text. Save it as UTF-8, or give its `encoding`.") from None

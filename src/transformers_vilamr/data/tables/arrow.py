@@ -8,7 +8,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...errors import InputError
+from ...errors import InputError, blaming_input
 from .table import check_inflation, most_unpacked
 
 # Few enough that rows with embedded photographs fit in memory, and in Arrow's 2 GB for a chunk.
@@ -25,11 +25,9 @@ def choose_split(splits: Mapping[Any, Any], split: str | None, name: str) -> Any
 
 
 def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
-    try:
-        with pq.ParquetFile(path) as file:
-            yield from _decoded(_batches(path, file), datasets.Features.from_arrow_schema(file.schema_arrow))
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"'{path}' cannot be read as Parquet: {error}") from None
+    problem = f"'{path}' cannot be read as Parquet"
+    with blaming_input(problem, errors=(pa.ArrowException, OSError)), pq.ParquetFile(path) as file:
+        yield from _decoded(_batches(path, file), datasets.Features.from_arrow_schema(file.schema_arrow))
 
 
 def _batches(path: Path, file: pq.ParquetFile) -> Iterator[pa.RecordBatch]:

@@ -14,12 +14,13 @@ from datasets.exceptions import DatasetsError
 from datasets.fingerprint import get_temporary_cache_files_directory
 from huggingface_hub import DatasetCard
 
-from ...errors import InputError
+from ...errors import InputError, blaming_input
 from .arrow import choose_split, iterate_rows
 from .table import DELIMITED, JSON, PARQUET, WORKBOOKS, NumberedRow, Table, suffix_of
 
 _PARTS = ("config", "split")
 _MEDIA_COLUMNS = {"imagefolder": "image", "audiofolder": "audio"}
+_ERRORS = (DatasetsError, pa.ArrowException, yaml.YAMLError, LookupError, TypeError, ValueError, RuntimeError, OSError)
 
 
 def open_with_datasets(name: str, config: str | None, split: str | None, **options: Any) -> Table:
@@ -101,13 +102,7 @@ def _from(folder: Path, names: Any) -> Any:
     return f"{folder}/{names}" if names and isinstance(names, str) else names
 
 
-@contextlib.contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (DatasetsError, pa.ArrowException, yaml.YAMLError, LookupError, TypeError, RuntimeError, OSError) as error:
-        if Path(name).is_dir():
-            problem = "cannot be read as a data set. If it holds a table, give that file."
-        else:
-            problem = "is no file, and no data set on the Hub."
-        raise InputError(f"'{name}' {problem} {error.__cause__ or error!s:.400}") from None
+def _reading(name: str) -> contextlib.AbstractContextManager[None]:
+    if Path(name).is_dir():
+        return blaming_input(f"'{name}' cannot be read as a data set", "If it holds a table, give that file.", _ERRORS)
+    return blaming_input(f"'{name}' is no file, and cannot be read from the Hub", errors=_ERRORS)

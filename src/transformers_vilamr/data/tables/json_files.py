@@ -1,7 +1,6 @@
 """JSON and JSON Lines. The content tells which, since people name both `.json`."""
 
 import collections
-import io
 import itertools
 import json
 import re
@@ -11,7 +10,7 @@ from typing import Any
 
 from ...errors import InputError
 from ..limits import MAX_NESTING
-from .table import NumberedRow, UnreadableRow, open_unpacked, plain_name
+from .table import NumberedRow, UnreadableRow, open_text, plain_name
 
 _TOO_DEEP = f"nested too deeply. The limit is {MAX_NESTING} levels."
 _SPACE = re.compile(r"\s*")
@@ -31,15 +30,11 @@ class TypedFloat(float):
 
 def read_json(path: Path, known: Collection[str], encoding: str | None) -> Iterator[NumberedRow]:
     """Rows are numbered by their line in JSON Lines, and otherwise by their place in the list."""
-    with open_unpacked(path) as file:
-        encoding = encoding or json.detect_encoding(file.read(4))
-        file.seek(0)
-        text = io.TextIOWrapper(file, encoding)
-        first_lines = list(itertools.islice((line for line in text if not line.isspace()), 2))
-        is_lines = len(first_lines) == 2 and any(map(_is_whole_row, first_lines)) and first_lines[0].strip()[0] != "["
-        del first_lines  # One may be the whole file.
+    with open_text(path, encoding) as text:
+        # Of the first two lines, JSON Lines has a whole object in at least one, even if the other is broken.
+        edges = [line[0] + line[-1] for line in itertools.islice(filter(None, map(str.strip, text)), 2)]
         text.seek(0)
-        if is_lines:
+        if len(edges) == 2 and "{}" in edges and not edges[0].startswith("["):
             yield from ((number, _read_line(line, number)) for number, line in enumerate(text, 1) if not line.isspace())
         else:
             rows = _rows_of(path, _read_document(path, text.read()), known)
@@ -57,14 +52,10 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=TypedFloat)
 
 
-def _is_whole_row(line: str) -> bool:
-    return line.strip().startswith("{") and line.strip().endswith("}")
-
-
 def _read_line(line: str, number: int) -> Any:
     try:
         row = _DECODER.decode(line)
-    except ValueError as error:
+    except ValueError as error:  # Also a repeated key, or a number with thousands of digits.
         return UnreadableRow(f"it is not valid JSON at line {number}: {getattr(error, 'msg', error)}.")
     except RecursionError:
         return UnreadableRow(f"it is {_TOO_DEEP}")
@@ -78,13 +69,9 @@ def _read_document(path: Path, text: str) -> list[Any]:
         while (end := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
             value, end = _DECODER.raw_decode(text, end)
             values.append(value)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"'{path}' is not valid JSON at line {error.lineno}: {error.msg}. It must hold a list of rows, or one "
-            "row a line."
-        ) from None
     except ValueError as error:
-        raise InputError(f"'{path}' is not valid JSON: {error}.") from None
+        problem = f" at line {error.lineno}: {error.msg}" if isinstance(error, json.JSONDecodeError) else f": {error}"
+        raise InputError(f"'{path}' is not valid JSON{problem}. Give a list of rows, or one row a line.") from None
     except RecursionError:
         raise InputError(f"'{path}' is {_TOO_DEEP}") from None
     return values

@@ -1,45 +1,35 @@
 """Grids of text under a header: CSV and TSV, and what they share with a workbook's sheets."""
 
 import collections
-import csv
-import io
+import importlib.util
 import itertools
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import TextIO
-
-import chardet
+from typing import Any, TextIO
 
 from ...errors import InputError
-from .table import NumberedRow, UnreadableRow, open_unpacked, plain_name
+from .table import NumberedRow, UnreadableRow, open_text, plain_name
 
 Cells = list[str]
 
 ROWS_SEARCHED_FOR_HEADER = 100
-# What Excel writes, in each region.
-_ENCODINGS = [
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp874", "cp932", "cp949", "gb18030", "big5"),
-    *(f"cp{page}" for page in range(1250, 1259)),
-]
 _DELIMITERS = "\t;,|"
-_LONGEST_CELL = 2**31 - 1  # Benchmarks keep whole images in cells.
+
+# Benchmarks keep whole images in cells, far past the parser's limit on a cell's length. That limit belongs to the
+# module object, so we raise it in a copy of our own, and the rest of the process keeps its setting.
+_spec: Any = importlib.util.find_spec("_csv")
+csv: Any = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(csv)
+csv.field_size_limit(2**31 - 1)
 
 
 def read_delimited(path: Path, known: Collection[str], encoding: str | None) -> Iterator[NumberedRow]:
-    csv.field_size_limit(_LONGEST_CELL)
-    with open_unpacked(path) as file:
-        encoding = encoding or _encoding_of(file.read())
-        file.seek(0)
-        text = io.TextIOWrapper(file, encoding)
+    with open_text(path, encoding) as text:
         # No header holds a line break, so each line is tried alone: a wrong delimiter would misplace the quotes.
         lines = [line[:10_000] for line in itertools.islice(text, ROWS_SEARCHED_FOR_HEADER)]
         delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(lines, delimiter, known))
         text.seek(0)
         yield from under_header(f"'{path}'", _grid(path, text, delimiter), known)
-
-
-def _encoding_of(content: bytes) -> str:
-    return chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
 
 
 def _fit(lines: list[str], delimiter: str, known: Collection[str]) -> tuple[int, int, int, bool]:
@@ -51,10 +41,10 @@ def _fit(lines: list[str], delimiter: str, known: Collection[str]) -> tuple[int,
 
 
 def _grid(path: Path, text: TextIO, delimiter: str) -> Iterator[Cells]:
-    # Strict, or a quote that is never closed would swallow the rows after it.
-    reader, count = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True), 0
+    # Without `strict`, a quote that is never closed would swallow the rows after it.
+    count = 0
     try:
-        for cells in reader:
+        for cells in csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True):
             count += 1
             yield cells
     except csv.Error:
@@ -78,8 +68,7 @@ def under_header(name: str, grid: Iterator[Cells | UnreadableRow], known: Collec
     """Rows as dicts, numbered as a spreadsheet shows them. Blank ones and repeats of the header are left out."""
     top = list(itertools.islice(grid, ROWS_SEARCHED_FOR_HEADER))
     top_cells = [cells if isinstance(cells, list) else [] for cells in top]
-    start = find_header(top_cells, known)
-    if start is None:
+    if (start := find_header(top_cells, known)) is None:  # Then the first row that is not blank is the header.
         start = next((index for index, cells in enumerate(top_cells) if "".join(cells).strip()), None)
     if start is None:
         return

@@ -1,16 +1,20 @@
 """What the readers of all formats share."""
 
+import codecs
+import contextlib
 import dataclasses
 import functools
 import gzip
+import io
+import json
 import re
 import unicodedata
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from ...errors import InputError
+from ...errors import InputError, blaming_input
 from ..limits import INFLATION_ALLOWANCE, MAX_INFLATION
 
 # A row, with the number under which the user finds it in the file.
@@ -44,27 +48,43 @@ def plain_name(column: object) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", str(column)).strip().lower())
 
 
-def open_unpacked(path: Path) -> Any:
-    """The file's bytes as a stream, unpacked if its name ends in .gz."""
-    return gzip.open(path) if is_gzipped(path) else path.open("rb")
-
-
 def suffix_of(path: Path) -> str:
-    return (Path(path.stem) if is_gzipped(path) else path).suffix.lower()
+    """In lower case. A gzipped text file has the suffix of its content."""
+    inner = Path(path.stem).suffix.lower()
+    return inner if path.suffix.lower() == ".gz" and inner in (*JSON, *DELIMITED) else path.suffix.lower()
 
 
-def is_gzipped(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
+@contextlib.contextmanager
+def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    """A text file, plain or gzipped. Without an `encoding` it must be Unicode, since any other would be a guess."""
+    if is_gzipped := path.suffix.lower() == ".gz":
+        _check_gzip(path)
+    with gzip.open(path) if is_gzipped else path.open("rb") as file:
+        try:
+            is_named = encoding is not None and codecs.lookup(encoding).name != "utf-8"
+            # `json`'s function is not particular to JSON: it tells UTF-8, -16 and -32 apart by their first bytes.
+            text = io.TextIOWrapper(file, encoding if is_named else json.detect_encoding(file.read(4)))
+        except LookupError:
+            raise InputError(f"'{encoding}' is not an encoding. Give one such as utf-8, cp1252 or gbk.") from None
+        text.seek(0)
+        try:
+            yield text
+        except UnicodeError:
+            text.seek(0)
+            text.reconfigure(errors="replace")
+            line = next((number for number, line in enumerate(text, 1) if "\ufffd" in line), 1)
+            raise InputError(
+                f"Line {line} of '{path}' is not {encoding or 'Unicode'} text. Save the file as UTF-8, or name its "
+                "encoding with --encoding (`encoding` in Python), such as cp1252, cp1251, gbk or cp932."
+            ) from None
 
 
-def check_gzip(path: Path) -> None:
+def _check_gzip(path: Path) -> None:
     """Unpacking is far quicker than parsing, so a first pass finds a damaged or endless file early."""
-    try:
-        with path.open("rb") as packed, gzip.open(packed) as file:
-            while file.read(_BLOCK_BYTES):
-                check_inflation(path, packed.tell(), file.tell())
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"'{path}' is not a complete gzip file: {error}. Copy or download it again.") from None
+    problem, errors = f"'{path}' is not a complete gzip file", (gzip.BadGzipFile, EOFError, zlib.error)
+    with path.open("rb") as packed, blaming_input(problem, "Copy it again.", errors), gzip.open(packed) as file:
+        while file.read(_BLOCK_BYTES):
+            check_inflation(path, packed.tell(), file.tell())
 
 
 def most_unpacked(packed_bytes: int) -> int:

@@ -1,10 +1,8 @@
 """Excel workbooks."""
 
 import contextlib
-import dataclasses
 import io
 import itertools
-import warnings
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
@@ -13,16 +11,18 @@ from typing import Any
 from xml.etree import ElementTree
 
 import openpyxl
-from openpyxl.utils import get_column_letter, range_boundaries
+from openpyxl.utils import range_boundaries
 from openpyxl.xml.constants import MAX_ROW, SHEET_MAIN_NS
 
-from ...errors import InputError
+from ...errors import InputError, blaming_input
 from .cell_formats import as_typed
 from .sheets import ROWS_SEARCHED_FOR_HEADER, Cells, find_header, under_header
 from .table import Table, UnreadableRow, check_inflation
 
 _TAG = f"{{{SHEET_MAIN_NS}}}"
 _BYTES_PER_CELL = 8
+# By their first row, the column and the last row of each range of merged cells.
+type _Merges = dict[int, list[tuple[int, int]]]
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, SyntaxError, LookupError, TypeError, RuntimeError, OSError)
 
 
@@ -33,22 +33,17 @@ def read_workbook(path: Path, known: Collection[str], sheet_name: str | None) ->
     check_inflation(path, path.stat().st_size, sum(part.file_size for part in parts))
     has_pictures = any(part.filename.startswith("xl/media/") for part in parts)
     sheet = _choose_sheet(path, known, sheet_name)
-    rows = under_header(f"'{path}'", _grid(path, sheet, _survey(path, sheet)), known)
+    rows = under_header(f"'{path}'", _grid(path, sheet, *_survey(path, sheet)), known)
     return Table(rows, is_sheet=True, parts=("split",) * (sheet.title == sheet_name), has_pictures=has_pictures)
 
 
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (*_DAMAGE, ValueError) as error:
-        raise InputError(
-            f"'{path}' cannot be read as a workbook: {error!s:.200}. Save it again as .xlsx, without a password."
-        ) from None
+def _reading(path: Path) -> contextlib.AbstractContextManager[None]:
+    remedy = "Save it again as .xlsx, without a password."
+    return blaming_input(f"'{path}' cannot be read as a workbook", remedy, (*_DAMAGE, ValueError))
 
 
 def _choose_sheet(path: Path, known: Collection[str], name: str | None) -> Any:
-    with _reading(path), warnings.catch_warnings(action="ignore"):  # About styles and extensions that it skips.
+    with _reading(path):
         content = io.BytesIO(path.read_bytes())  # Given a path, it would keep the file open.
         workbook = openpyxl.load_workbook(content, read_only=True, data_only=True, keep_links=False)
     sheets = {sheet.title: sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"}
@@ -62,73 +57,57 @@ def _choose_sheet(path: Path, known: Collection[str], name: str | None) -> Any:
     return sheets[with_table[0]]
 
 
-@dataclasses.dataclass
-class _Survey:
-    """What openpyxl's streaming reader shows as empty cells, by row."""
-
-    merges: dict[int, list[tuple[int, int]]] = dataclasses.field(default_factory=dict)  # First column and last row.
-    uncomputed: dict[int, str] = dataclasses.field(default_factory=dict)  # A formula's cell.
-
-
-def _survey(path: Path, sheet: Any) -> _Survey:
-    survey = _Survey()
+def _survey(path: Path, sheet: Any) -> tuple[_Merges, dict[int, str]]:
+    """What openpyxl's streaming reader shows as empty: merged cells, and by row a formula that has no result."""
+    merges: _Merges = {}
+    uncomputed = {}
     with _reading(path), sheet._get_source() as source:
         for _, element in ElementTree.iterparse(source):
             if element.tag == f"{_TAG}mergeCell":
                 column, row, _, last_row = range_boundaries(element.attrib["ref"])
-                survey.merges.setdefault(row, []).append((column or 1, last_row))
+                merges.setdefault(row, []).append((column or 1, last_row))
             elif element.tag == f"{_TAG}c" and element.find(f"{_TAG}f") is not None:
                 if not element.findtext(f"{_TAG}v") and element.get("t") != "str":
-                    survey.uncomputed[range_boundaries(element.attrib["r"])[1]] = element.attrib["r"]
+                    uncomputed[range_boundaries(element.attrib["r"])[1]] = element.attrib["r"]
             elif element.tag == f"{_TAG}row":
                 element.clear()
-    return survey
+    return merges, uncomputed
 
 
 def _has_header(path: Path, sheet: Any, known: Collection[str]) -> bool:
-    top = itertools.islice(_grid(path, sheet, _Survey()), ROWS_SEARCHED_FOR_HEADER)
+    top = itertools.islice(_grid(path, sheet, {}, {}), ROWS_SEARCHED_FOR_HEADER)
     return find_header([cells for cells in top if isinstance(cells, list)], known) is not None
 
 
-def _grid(path: Path, sheet: Any, survey: _Survey) -> Iterator[Cells | UnreadableRow]:
+def _grid(path: Path, sheet: Any, merges: _Merges, uncomputed: dict[int, str]) -> Iterator[Cells | UnreadableRow]:
     """A cell that is merged downwards, as one image for several questions, counts for each of its rows."""
     merged: dict[int, tuple[int, str]] = {}  # By column, the last row and the text.
     packed, unpacked = path.stat().st_size, 0
-    for number, row in _numbered_rows(path, sheet):
-        try:
-            texts = {cell.column: _text(cell) for cell in row if cell.value is not None}
-        except ValueError as error:
-            yield UnreadableRow(str(error))
-            continue
-        merged |= {column: (last, texts.get(column, "")) for column, last in survey.merges.get(number, ())}
-        if texts:
-            texts |= {column: text for column, (last, text) in merged.items() if number <= last}
-        # A text is stored once, however many cells show it, and the empty cells of a row not at all.
-        unpacked += sum(map(len, texts.values())) + _BYTES_PER_CELL * (len(row) + len(merged))
-        check_inflation(path, packed, unpacked)
-        if number in survey.uncomputed:
-            yield UnreadableRow(
-                f"cell {survey.uncomputed[number]} has a formula with no result. Open the workbook and save it."
-            )
-        else:
-            yield [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)]
-
-
-def _numbered_rows(path: Path, sheet: Any) -> Iterator[tuple[int, Any]]:
     sheet.reset_dimensions()  # Some programs declare them wrongly.
     with _reading(path):
         for number, row in enumerate(sheet.iter_rows(), 1):
             if number > MAX_ROW:
-                raise InputError(f"it has more than the {MAX_ROW:,} rows that a sheet can hold")
-            yield number, row
+                raise InputError(f"'{path}' has more than the {MAX_ROW:,} rows that a sheet can hold. Save it again.")
+            try:
+                texts = {cell.column: _text(cell) for cell in row if cell.value is not None}
+                if number in uncomputed:
+                    raise InputError(f"cell {uncomputed[number]} has a formula with no result. Open and save the file.")
+            except InputError as error:
+                yield UnreadableRow(str(error))
+                continue
+            merged |= {column: (last, texts.get(column, "")) for column, last in merges.get(number, ())}
+            if texts:
+                texts |= {column: text for column, (last, text) in merged.items() if number <= last}
+            # The file stores a text once, however many cells show it, and stores no empty cells.
+            unpacked += sum(map(len, texts.values())) + _BYTES_PER_CELL * (len(row) + len(merged))
+            check_inflation(path, packed, unpacked)
+            yield [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)]
 
 
 def _text(cell: Any) -> str:
+    if cell.data_type == "e":
+        raise InputError(f"cell {cell.coordinate} shows the error {cell.value}. Correct it.")
     try:
-        if cell.data_type == "e":
-            raise InputError(f"shows the error {cell.value}. Correct it.")
         return as_typed(cell.value, cell.number_format)
-    except ValueError as error:
-        raise InputError(f"cell {get_column_letter(cell.column)}{cell.row} {error}") from None
-    except LookupError:
-        raise InputError("the format of one of its cells is damaged. Open the workbook and save it.") from None
+    except InputError as error:
+        raise InputError(f"cell {cell.coordinate} {error}") from None

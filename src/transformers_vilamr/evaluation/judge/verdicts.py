@@ -148,7 +148,7 @@ def _ask(judge: Judge, cases: Iterable[_Case], keep: Callable[[_Case, Completion
             settle = functools.partial(keep, case)
             try:
                 backend.check(messages, 0)
-            except ValueError as error:
+            except InputError as error:
                 settle(InputError(f"{case.row_name}: {error}"))
             else:
                 turns.append(Request(messages, judge.max_new_tokens, settle, case.row_name, seed=0, on_error=settle))
@@ -172,7 +172,7 @@ def _marks(entry: Mapping[str, Any]) -> tuple[int, int] | None:
 def _judged_row(record: Mapping[str, Any], entries: list[dict[str, Any]], description_tokens: int) -> JudgedRow:
     seconds = None
     if description_tokens and not record["images"]:
-        with contextlib.suppress(ValueError):  # Replies can be judged without their clips.
+        with contextlib.suppress(InputError):  # Replies can be judged without their clips.
             seconds = sum(len(samples) / rate for samples, rate in map(media.read_audio, record["audios"])) or None
     # Judges favour the first or the second answer, so a row counts only with a verdict in both orders.
     straight, swapped = map(_marks, entries)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from ... import media
+from ...errors import InputError
 from ..results import ScoredRun
 
 _EDGE = 320
@@ -81,7 +82,7 @@ def _in_order_of_need(runs: Sequence[ScoredRun], page_size: int) -> list[int]:
 def _thumbnail(source: media.MediaSource) -> bytes | str:
     try:
         image = media.load_image(source)
-    except ValueError:
+    except InputError:
         return "Image missing or unreadable"
     scale = min(_EDGE / max(image.size), 1)
     image = image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)), reducing_gap=1.5)

@@ -11,6 +11,7 @@ import openai
 from transformers import logging
 
 from ...chat.messages import media_parts
+from ...errors import InputError
 from ..requests import Completion, Request
 from . import Endpoint, EndpointError, EndpointFatalError, EndpointInternalError, EndpointRowError, read_api_key
 from .bodies import Body, plain_request, sampling_fields, to_request, without_media
@@ -70,7 +71,7 @@ class EndpointClient:
     def _complete(self, turn: Request) -> Completion:
         try:
             request = to_request(turn, self._endpoint, self._sampling)
-        except ValueError as error:  # A file is damaged inside, or has changed since it was checked.
+        except InputError as error:  # A file is damaged inside, or has changed since it was checked.
             raise EndpointRowError(str(error)) from None
         if self._cache and (response := self._cache.get(request)):
             return to_completion(response, turn)

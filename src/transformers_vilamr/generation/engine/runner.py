@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from ...chat.media_inputs import concatenate
-from ...runtime.attention import DELEGATED, kernels_for_changing_shapes
+from ...runtime.attention import DELEGATED, kernels_for_changing_shapes, swap_attention
 from ...runtime.cpu_attention import use_fast_vision_attention
 from ...runtime.families import without_adapters
 from ...runtime.packed_weights import pack_weights
@@ -37,7 +37,7 @@ class Runner:
         self.cache = KeyValueCache()
         self.chooser = TokenChooser(local.config)
         inner = without_adapters(self.model)
-        inner.get_decoder().config._attn_implementation = DELEGATED
+        swap_attention(inner.get_decoder().config, DELEGATED)
         use_fast_vision_attention(inner)
         pack_weights(inner)
         self._head = _HeadOnLastTokens(inner.get_output_embeddings())

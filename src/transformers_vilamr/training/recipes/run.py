@@ -1,18 +1,18 @@
 """A training run from a YAML recipe."""
 
-import re
+import difflib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import datasets
-from transformers import PreTrainedModel, ProcessorMixin, set_seed
+from transformers import set_seed
 from trl import get_peft_config, get_quantization_config
 
 from ...building.named_model import load_pretrained
 from ...checkpoints.saving import finish_save
 from ...data.loading import load_examples
-from ...errors import InputError, check_is_known
+from ...errors import InputError, blaming_input, check_is_known
 from ..configuration import ViLaMRTrainingConfig
 from ..trainer import ViLaMRTrainer
 from .output_folder import RunFolder
@@ -36,21 +36,17 @@ def run_recipe(path: Path, overrides: Sequence[str] = ()) -> ViLaMRTrainer:
         finish_save(Path(args.output_dir))
     folder = RunFolder(Path(args.output_dir), settings, recipe.overwrite_output_dir)
     folder.check_nothing_is_lost(model_args.model_name_or_path)
-    train_dataset, eval_dataset = _load_data(recipe.dataset_name, recipe)
+    rows, held_out = _load_data(recipe.dataset_name, recipe)
 
     set_seed(args.seed)
     options = _model_options(model_args, args)
     model, processor = _load_model(model_args.model_name_or_path, recipe.image_processor_options, options)
-    if peft_config := get_peft_config(model_args):
-        peft_config.revision = options["revision"]  # Or the adapter would load on whatever its base has become.
-    trainer = ViLaMRTrainer(
-        model,
-        args,
-        train_dataset=train_dataset,
-        eval_dataset=eval_dataset,
-        processing_class=processor,
-        peft_config=peft_config,
-    )
+    with blaming_input("The settings cannot be used"):
+        if peft_config := get_peft_config(model_args):
+            peft_config.revision = options["revision"]  # Otherwise the adapter would load on whatever its base becomes.
+        trainer = ViLaMRTrainer(
+            model, args, train_dataset=rows, eval_dataset=held_out, processing_class=processor, peft_config=peft_config
+        )
     trainer.dataset_name = recipe.dataset_name
     trainer.layout |= {name: settings[name] for name in _LAYOUT}
 
@@ -65,7 +61,7 @@ def run_recipe(path: Path, overrides: Sequence[str] = ()) -> ViLaMRTrainer:
     trainer.save_model()
     if args.should_save:
         folder.end()
-    if eval_dataset and args.eval_strategy == "no":
+    if held_out and args.eval_strategy == "no":
         trainer.evaluate()
     return trainer
 
@@ -97,12 +93,13 @@ def _model_options(model_args: ModelArguments, args: ViLaMRTrainingConfig) -> di
     return options | given
 
 
-def _load_model(
-    name: str | None, image_options: Any, options: dict[str, Any]
-) -> tuple[PreTrainedModel, ProcessorMixin]:
+def _load_model(name: str | None, image_options: Any, options: dict[str, Any]) -> tuple[Any, Any]:
     try:
         return load_pretrained(name, trainable=True, image_processor_options=image_options, **options)
-    except TypeError as error:  # What `from_pretrained` does not know, it hands to the model's constructor.
-        if (unexpected := re.search(r"unexpected keyword argument '(\w+)'", str(error))) and unexpected[1] in options:
-            check_is_known(unexpected[1], _USUAL_MODEL_OPTIONS, within="model_init_kwargs")
+    except TypeError:  # What `from_pretrained` does not know, it hands to the model's constructor.
+        for option in options:
+            if difflib.get_close_matches(option, _USUAL_MODEL_OPTIONS, cutoff=0.8):
+                check_is_known(option, _USUAL_MODEL_OPTIONS, within="model_init_kwargs")
+        if unusual := sorted(options.keys() - {*_USUAL_MODEL_OPTIONS, "quantization_config"}):
+            raise InputError(f"The model does not take all of {unusual} in `model_init_kwargs`. Check them.") from None
         raise

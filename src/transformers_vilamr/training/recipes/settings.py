@@ -1,5 +1,6 @@
 """A recipe's settings, in TRL's own field names, from its file and from flags."""
 
+import argparse
 import dataclasses
 import inspect
 import math
@@ -7,7 +8,7 @@ import os
 import typing
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from torch.utils.checkpoint import checkpoint
 from transformers import HfArgumentParser
@@ -16,7 +17,7 @@ from transformers.trainer_pt_utils import AcceleratorConfig
 from transformers.training_args import _convert_str_dict
 from trl import ModelConfig
 
-from ...errors import InputError, check_is_known
+from ...errors import InputError, blaming_input, check_is_known
 from ..configuration import LEARNING_RATES, ViLaMRTrainingConfig
 from .yaml_files import read_settings, read_value
 
@@ -46,11 +47,6 @@ class ModelArguments(ModelConfig):
     )
 
 
-class _RecipeParser(HfArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(message)
-
-
 _GROUPS = (RecipeArguments, ModelArguments, ViLaMRTrainingConfig)
 _FIELDS = {field.name: field for group in _GROUPS for field in dataclasses.fields(group) if field.init}
 _DECLARED_TYPES = {name: hint for group in _GROUPS for name, hint in typing.get_type_hints(group).items()}
@@ -76,11 +72,12 @@ _NOT_NEGATIVE = (*LEARNING_RATES, "weight_decay", "warmup_steps", "seed", "save_
 def read_recipe(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Every setting, checked: from a flag, or else from the file, or else its default."""
     from_file = read_settings(Path(path), _TYPES)
-    os.environ.update(from_file.pop("env", {}))  # As in TRL's scripts.
-    parser = _RecipeParser(_GROUPS, allow_abbrev=False)
+    from_file.pop("env", None)  # `vilamr train` sets these variables in its own process.
+    parser = HfArgumentParser(_GROUPS, allow_abbrev=False, exit_on_error=False)
     parser.set_defaults(disable_tqdm=False)  # Or quiet logging would hide the progress bar too.
     parser.set_defaults(**from_file)
-    namespace, unknown = parser.parse_known_args(overrides)
+    with blaming_input("A flag cannot be read", errors=(argparse.ArgumentError,)):
+        namespace, unknown = parser.parse_known_args(overrides)
     if unknown:
         name = unknown[0].lstrip("-").partition("=")[0].replace("-", "_")
         if unknown[0].startswith("--"):
@@ -108,7 +105,8 @@ def to_arguments(settings: dict[str, Any]) -> tuple[RecipeArguments, ModelArgume
     def build(group: Any) -> Any:
         return group(**{field.name: settings[field.name] for field in dataclasses.fields(group) if field.init})
 
-    return build(RecipeArguments), build(ModelArguments), build(ViLaMRTrainingConfig)
+    with blaming_input("The settings cannot be used"):
+        return build(RecipeArguments), build(ModelArguments), build(ViLaMRTrainingConfig)
 
 
 def _check_value(name: str, value: Any) -> None:

@@ -24,7 +24,8 @@ _EXPECTED = {
 }
 
 
-def read_settings(path: Path, types: dict[str, Any]) -> dict[str, Any]:
+def read_settings(path: Path, types: dict[str, Any], skip_unknown: bool = False) -> dict[str, Any]:
+    """The file's settings, each read as its entry in `types` says."""
     if not path.is_file():
         raise FileNotFoundError(f"The recipe '{path}' does not exist, or is not a file.")
     if path.stat().st_size > _LARGEST_RECIPE_BYTES:
@@ -35,9 +36,10 @@ def read_settings(path: Path, types: dict[str, Any]) -> dict[str, Any]:
     settings = {}
     for key, node in root.value:
         try:
-            check_is_known(key.value, types)
-            settings[key.value] = _typed(key.value, node, types[key.value])
-        except ValueError as error:
+            if key.value in types or not skip_unknown:
+                check_is_known(key.value, types)
+                settings[key.value] = _typed(key.value, node, types[key.value])
+        except InputError as error:
             raise InputError(f"'{path}', line {key.start_mark.line + 1}: {error}") from None
     return settings
 
@@ -54,9 +56,9 @@ def _compose(content: bytes | str, source: str) -> yaml.Node | None:
             _check_structure(root, set())
         return root
     except yaml.MarkedYAMLError as error:
-        problem = "YAML takes spaces, not tabs" if r"'\t'" in str(error.problem) else error.problem
-        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{source} is not valid YAML{line}: {problem}.") from None
+        mark: Any = error.problem_mark
+        problem = "YAML takes spaces, not tabs" if mark.buffer[mark.pointer] == "\t" else error.problem
+        raise InputError(f"{source} is not valid YAML at line {mark.line + 1}: {problem}.") from None
     except yaml.YAMLError, ValueError, OverflowError:  # The last two are from escapes that name no character.
         raise InputError(f"{source} is not Unicode text. Save it as UTF-8.") from None
     except RecursionError:
