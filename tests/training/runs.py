@@ -59,20 +59,21 @@ def active_lora():
     return LoraConfig(init_lora_weights=False)
 
 
+class Recording:
+    """A collator that notes the ids of each batch. Loader workers pickle it, and note theirs in their own copy."""
+
+    def __init__(self, collator):
+        self.collator, self.batches, self.packs = collator, [], collator.packs
+
+    def __call__(self, records):
+        self.batches.append([record["id"] for record in records])
+        return self.collator(records)
+
+
 def record_batches(trainer):
     """A list that fills with the ids of each batch that the trainer makes."""
-    batches, collate = [], trainer.data_collator
-
-    class Recording:
-        def __getattr__(self, name):
-            return getattr(collate, name)
-
-        def __call__(self, records):
-            batches.append([record["id"] for record in records])
-            return collate(records)
-
-    trainer.data_collator = Recording()
-    return batches
+    trainer.data_collator = Recording(trainer.data_collator)
+    return trainer.data_collator.batches
 
 
 def loss_and_gradients(trainer, batches):
