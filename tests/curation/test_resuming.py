@@ -13,7 +13,7 @@ from tests.curation.scripted import KEY, kept, listed, name_of, rows, scores, sc
 from tests.generation import mock_endpoint as mock
 from tests.generation.mock_endpoint import completion, failure
 from tests.generation.test_endpoint import FAILURES, PATIENCE
-from transformers_vilamr.curation import calling, folder
+from transformers_vilamr.curation import calling
 
 PLAYED = {name: (response, kind) for name, (response, kind, *_) in FAILURES.items()} | {
     "web page": (mock.Raw(200, "<html>Sign in</html>"), vilamr.EndpointFatalError),
@@ -57,7 +57,7 @@ def test_a_server_that_drops_images_describes_nothing(run, server, out):
     server.respond = lambda request: completion("A cat.")
     with pytest.raises(vilamr.EndpointFatalError, match="ignores the image"):
         run(endpoint={"verify_media": True})
-    assert not (out / "calls.jsonl").read_text()
+    assert not (out / "calls.jsonl").exists()
 
 
 def test_a_dead_endpoint_leaves_the_earlier_output_and_may_come_back_elsewhere(run, out):
@@ -188,7 +188,7 @@ def test_a_limit_takes_from_all_sources_alike(run, out):
 def test_only_its_own_folder_is_written_to(run, out, monkeypatch):
     out.mkdir()
     (out / "README.md").write_text("Mine.")
-    with pytest.raises(FileExistsError, match="neither empty nor"):
+    with pytest.raises(FileExistsError, match="something other than this run"):
         run()
     (out / "README.md").unlink()
     run(steps="group")
@@ -196,7 +196,10 @@ def test_only_its_own_folder_is_written_to(run, out, monkeypatch):
     for inputs in [{"examples": out / "train.parquet"}, {"examples": "~/out"}, {"leak_check": [out]}]:
         with pytest.raises(ValueError, match="its own input"):
             run(**inputs)
-    for text, message in [(json.dumps({"format_version": 99, "runs": 1}), "format 99"), ("{", "damaged")]:
-        (out / folder.MANIFEST).write_text(text)
+    for text, message in [
+        (json.dumps({"format_version": 99, "runs": 1}), "a newer"),
+        ("{", "damaged"),
+    ]:
+        (out / "curation.json").write_text(text)
         with pytest.raises(ValueError, match=message):
             run()

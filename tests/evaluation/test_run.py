@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from filelock import FileLock
 from peft import LoraConfig, get_peft_model
 
 import transformers_vilamr as vilamr
@@ -17,8 +18,7 @@ from transformers_vilamr.evaluation.api import evaluate, score
 from transformers_vilamr.evaluation.judge.verdicts import Judge
 from transformers_vilamr.evaluation.processes import Processes
 from transformers_vilamr.generation.identity import model_settings
-from transformers_vilamr.runs.journal import Journal, read_journal
-from transformers_vilamr.runs.writing import lock
+from transformers_vilamr.runs.journal import append_entry, read_journal
 
 LIMITS = {"max_new_tokens": 5, "max_description_tokens": 6}
 
@@ -71,16 +71,16 @@ def test_replies_are_those_of_generate_and_score_agrees(assembled, rows, tmp_pat
 @pytest.mark.parametrize(("strategy", "options"), [("direct", {}), ("auto", {}), ("cod", {"temperature": 1.0})])
 def test_a_full_disk_in_mid_line_loses_only_that_line(assembled, rows, tmp_path, monkeypatch, strategy, options):
     unbroken = evaluate(*assembled, rows, strategy, **LIMITS, **options)
-    append, path = Journal.append, tmp_path / "run/predictions.jsonl"
+    path = tmp_path / "run/predictions.jsonl"
 
     def fill_disk(journal, entry):
-        append(journal, entry)
+        append_entry(journal, entry)
         if len(saved_ids(path)) == 3:
             path.write_bytes(path.read_bytes()[:-20])
             raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(Journal, "append", fill_disk)
+        patch.setattr("transformers_vilamr.evaluation.run.append_entry", fill_disk)
         evaluate(*assembled, rows, strategy, output_dir=path.parent, **LIMITS, **options)
     kept = list(read_journal(path))
     resumed = evaluate(*assembled, rows, strategy, output_dir=path.parent, batch_size=2, **LIMITS, **options)
@@ -106,7 +106,7 @@ def test_results_from_other_settings_or_data_are_refused(assembled, rows, tmp_pa
     ]:
         with pytest.raises((ValueError, OSError), match=cause):
             run(**changes)
-    with lock(tmp_path / "run"), pytest.raises(OSError, match="Another run"):
+    with FileLock(tmp_path / "run/_lock"), pytest.raises(OSError, match="Another run"):
         run()
 
     corrected = run([row | {"answer": scored.answer} for row, scored in zip(rows, first.rows, strict=True)])

@@ -22,9 +22,8 @@ from transformers import TrainerState
 import transformers_vilamr as vilamr
 from tests import tiny
 from tests.training.runs import make_trainer, pooled_rows, weights
-from transformers_vilamr.checkpoints import adapters as saving
-from transformers_vilamr.checkpoints import loading, resuming
-from transformers_vilamr.checkpoints import saving as output
+from transformers_vilamr.building import named_model
+from transformers_vilamr.checkpoints import adapters, loading, resuming, saving
 from transformers_vilamr.training.batches.feature_cache import FeatureCache
 from transformers_vilamr.training.recipes.run import run_recipe
 from transformers_vilamr.training.trainer import ViLaMRTrainer
@@ -35,7 +34,7 @@ KINDS = ["adapter", "merged", "full"]
 @pytest.fixture
 def make_recipe(parts, checkpoint, tmp_path, monkeypatch):
     """A run of 4 steps, which ends in the middle of an epoch, into tmp_path / "out"."""
-    monkeypatch.setattr(loading, "graft", functools.partial(vilamr.graft, parts.smolvlm, parts.conv_tower))
+    monkeypatch.setattr(named_model, "graft", functools.partial(vilamr.graft, parts.smolvlm, parts.conv_tower))
     tiny.image().save(tmp_path / "photo.png")
     rows = [json.dumps(row | {"images": ["photo.png"], "pool": None}) for row in pooled_rows(2, 4)]
     (tmp_path / "train.jsonl").write_text("\n".join(rows))
@@ -74,7 +73,7 @@ def assert_holds(folder, expected):
 
 def model_files(folder):
     """What `from_pretrained` reads, or None if it finds no model."""
-    if not any((folder / name).exists() for name in output.MODEL_CONFIGS):
+    if not any((folder / name).exists() for name in saving.MODEL_CONFIGS):
         return None
     return {path.name: path.read_bytes() for path in folder.glob("[!_]*") if path.is_file()}
 
@@ -144,7 +143,7 @@ def test_a_kill_anywhere_in_a_run_over_an_earlier_model(make_recipe, tmp_path, k
     for state in states:
         assert model_files(state) in (earlier, finished, None)
         if model_files(state) is None:  # The files are being moved.
-            output.finish_save(again := shutil.copytree(state, state.with_suffix(".again")))
+            saving.finish_save(again := shutil.copytree(state, state.with_suffix(".again")))
             assert model_files(again) == finished
         checkpoint = resuming.last_checkpoint(state)
         steps.append(int(checkpoint.name.removeprefix("checkpoint-")) if checkpoint else 0)
@@ -162,11 +161,11 @@ def test_a_kill_anywhere_in_a_run_over_an_earlier_model(make_recipe, tmp_path, k
 @pytest.mark.parametrize(
     ("kind", "owner", "method", "size", "kept"),
     [
-        ("merged", saving.AdapterSaver, "write_base", 20_000, None),
+        ("merged", adapters.AdapterSaver, "write_base", 20_000, None),
         ("adapter", ViLaMRTrainer, "_save_checkpoint", 20_000, "checkpoint-2"),
         ("full", ViLaMRTrainer, "_save_optimizer_and_scheduler", 20_000, "checkpoint-2"),
         ("adapter", TrainerState, "save_to_json", 300, "checkpoint-2"),
-        ("merged", saving.AdapterSaver, "save_merged", 200_000, "checkpoint-4"),
+        ("merged", adapters.AdapterSaver, "save_merged", 200_000, "checkpoint-4"),
     ],
 )
 def test_a_full_disk_is_one_line_and_the_run_resumes(
@@ -232,7 +231,7 @@ def test_ctrl_c_anywhere_in_a_save_leaves_one_whole_model(tmp_path):
                 raise KeyboardInterrupt
 
         with contextlib.suppress(KeyboardInterrupt), before_each_file_operation(interrupt):  # noqa: SIM117
-            with output.staged(folder) as staging:
+            with saving.staged(folder) as staging:
                 for name, content in new.items():
                     (staging / name).write_bytes(content)
         outcomes.append([earlier, new | {"notes.txt": b"0"}].index(model_files(folder)))
@@ -247,16 +246,16 @@ def test_a_grafted_or_merged_model_appears_whole_or_not_at_all(grafted, tmp_path
     if exists:
         (root / "out").mkdir()
     with room_for(20_000), pytest.raises(OSError, match="If the disk is full"):
-        output.save_whole(root / "out", *grafted)
+        saving.save_whole(root / "out", *grafted)
     assert list(root.rglob("*")) == [root / "out"] * exists
 
-    states = states_during(lambda: output.save_whole(root / "out", *grafted), root, tmp_path / "states")
+    states = states_during(lambda: saving.save_whole(root / "out", *grafted), root, tmp_path / "states")
     finished = model_files(root / "out")
     assert b'from_pretrained("out")' in finished["README.md"]
     assert all(model_files(state / "out") in (None, finished) for state in states)
     for state in states[1::3]:
         with contextlib.suppress(FileExistsError):  # It was written already, and only had to be moved.
-            output.save_whole(state / "out", *grafted)
+            saving.save_whole(state / "out", *grafted)
         assert model_files(state / "out") == finished
         assert not list(state.rglob("_*"))
 
@@ -317,7 +316,7 @@ def test_overwriting_replaces_the_model_and_keeps_the_users_files(make_recipe, t
 def test_a_run_that_is_told_not_to_resume_does_not(make_recipe, tmp_path):
     recipe, flags = make_recipe("adapter"), ["--max_steps", "1", "--resume_from_checkpoint", "False"]
     run_recipe(recipe, flags)
-    output.remove_model(tmp_path / "out")
+    saving.remove_model(tmp_path / "out")
     with pytest.raises(ValueError, match="holds checkpoints"):
         run_recipe(recipe, flags)
     assert run_recipe(recipe, [*flags, "--overwrite_output_dir"])._initial_global_step == 0

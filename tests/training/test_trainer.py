@@ -220,11 +220,14 @@ def test_resumed_in_the_second_round_or_epoch_equals_unbroken(parts, tmp_path, p
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"per_device_train_batch_size": 2}, "global batch size is 2, but was 4"),
-        ({"rows": [row | {"question": "Other?"} for row in pooled_rows()]}, "The data differs"),
-        ({"rows": pooled_rows(images=4)}, "The data differs"),
-        ({"seed": 1}, "seed is 1"),
-        ({"learning_rate": 0.5}, "learning_rate is 0.5"),
+        ({"per_device_train_batch_size": 2}, "`global batch size` 4, not 2"),
+        ({"rows": [row | {"question": "Other?"} for row in pooled_rows()]}, "differs in its data"),
+        ({"rows": pooled_rows(images=4)}, "differs in its data"),
+        ({"seed": 1}, "`seed` 42, not 1"),
+        ({"learning_rate": 0.5}, "`learning_rate` 5e-05, not 0.5"),
+        ({"weight_decay": 0.1}, "`weight_decay` 0.0, not 0.1"),
+        ({"optim": "sgd"}, "`optim` .*, not 'sgd'"),
+        ({"num_train_epochs": 2}, "`num_train_epochs`"),
     ],
 )
 def test_resuming_with_another_layout_is_refused(assembled, tmp_path, change, message):

@@ -14,7 +14,7 @@ from .loading import ADAPTER_FOLDER, BASE_FOLDER
 from .merging import load_merged
 from .saving import remove_model, staged
 
-_TAG_OF_OUR_CARDS = b"- vilamr"  # A whole line of the metadata.
+_TAG_OF_OUR_CARDS = b"- vilamr"  # This line of its metadata tells a card of ours from a user's README.
 
 
 class AdapterSaver:
@@ -27,12 +27,12 @@ class AdapterSaver:
         self.is_base_unsaved = not name
         self.is_base_local = self.is_base_unsaved or Path(name).is_dir()
         self.base_folder = Path(name or output_dir / BASE_FOLDER).resolve()  # Unused for a base on the Hub.
+        self._is_base_in_output = self.base_folder == (output_dir / BASE_FOLDER).resolve()
         if self.is_base_local:
             self._name_base(self.base_folder)
-        self._has_written_base = False
 
     def must_merge(self, is_pushed: bool) -> bool:
-        return self.is_base_unsaved or (is_pushed and self.is_base_local)
+        return self._is_base_in_output or (is_pushed and self.is_base_local)
 
     def check_destination(self, folder: Path, is_pushed: bool) -> None:
         if self.is_base_local and folder.resolve() == self.base_folder:
@@ -44,7 +44,7 @@ class AdapterSaver:
 
     def write_base(self) -> None:
         """Give a model that was just grafted or assembled a place, which its checkpoints can name."""
-        if not self.is_base_unsaved or self._has_written_base:
+        if not self.is_base_unsaved:
             return
         with staged(self.base_folder) as staging:
             self.model.get_base_model().save_pretrained(staging, state_dict=get_base_model_state_dict(self.model))
@@ -54,7 +54,7 @@ class AdapterSaver:
             if self.base_folder.exists() and unchanged != weights:
                 # An earlier run's adapter would load on this other base without complaint. Its merged model stays.
                 remove_model(self.base_folder.with_name(ADAPTER_FOLDER))
-        self._has_written_base = True
+        self.is_base_unsaved = False
 
     def save_merged(self, folder: Path, staging: Path, save_adapter: Callable[[str], None]) -> None:
         """Merges a copy from disk, so that the model in training, which may be sharded or quantised, stays as it is."""
@@ -91,4 +91,4 @@ def save_final(
         (staging / "README.md").write_text(card, encoding="utf-8")
         earlier_card = folder / "README.md"
         if earlier_card.exists() and _TAG_OF_OUR_CARDS not in earlier_card.read_bytes().splitlines():
-            (staging / "README.md").unlink()  # The user's own stays.
+            (staging / "README.md").unlink()  # The user's own README stays.

@@ -1,36 +1,46 @@
-"""Resuming skips a number of steps. That lands on the right rows only if the run is laid out as before."""
+"""A training run's checkpoints. Resuming skips a number of steps, which is right only if the settings are as before."""
 
 import contextlib
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
+from transformers import TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..errors import InputError
+from ..runs.folder import RunFolder
 from .saving import explaining_write_errors
 
 _LAYOUT_FILE = "run_layout.json"
-_FORMAT_VERSION = 1
+# How the names start of the settings that may change when a run resumes. They decide where it runs, how fast, and what
+# it reports. The batch size is compared as the global one.
+_WITHOUT_EFFECT = re.compile(
+    "output_dir|resume_|save_|enable_jit|push_|hub_|log|include_|disable_tqdm|report_|run_name|project|trackio_|debug"
+    "|eval_|batch_eval|prediction_|.*_full_eval|do_|skip_memory|per_device_|gradient_accumulation|local_rank|use_cpu"
+    "|dataloader_|dataset_num|ddp_|fsdp|deepspeed|accelerator_|parallelism_|torch_|.*liger|activation_|gradient_check"
+    "|tf32|full_determinism|use_cache|feature_cache|pack_rows|pad_to|max_length|trust_|model_init|restore_callback"
+)
 
 
 def checkpoints(output_dir: str | Path) -> list[Path]:
-    """The latest first. A copy that the user has named, such as `checkpoint-500-best`, is not one."""
+    """The latest comes first. A copy that the user has named, such as `checkpoint-500-best`, is left out."""
     folders = [path for path in Path(output_dir).glob("checkpoint-*") if path.is_dir()]
     numbered = {int(step): path for path in folders if (step := path.name.removeprefix("checkpoint-")).isdecimal()}
     return [numbered[step] for step in sorted(numbered, reverse=True)]
 
 
 def last_checkpoint(output_dir: str | Path) -> Path | None:
-    """The latest one whose save was finished."""
+    """The latest checkpoint whose save was finished."""
     return next(filter(_is_finished, checkpoints(output_dir)), None)
 
 
 def resolve_checkpoint(requested: str | bool | None, output_dir: str) -> str | None:
-    """True stands for the last finished one. `Trainer` would take the last one, even if it is half written."""
+    """True stands for the last finished checkpoint. `Trainer` would take the last one, even if it is half written."""
     if requested is not True:
         return requested or None
     if not (checkpoint := last_checkpoint(output_dir)):
@@ -39,14 +49,14 @@ def resolve_checkpoint(requested: str | bool | None, output_dir: str) -> str | N
 
 
 def remove_checkpoint(checkpoint: Path) -> None:
-    """The state goes first, so that what an interruption leaves does not count as finished."""
+    """The trainer's state goes first, so that what an interruption leaves does not count as finished."""
     (checkpoint / TRAINER_STATE_NAME).unlink(missing_ok=True)
     shutil.rmtree(checkpoint, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def saving_checkpoint(checkpoint: Path, accelerator: Accelerator, is_writer: bool) -> Iterator[None]:
-    """It never mixes with an earlier try at this step, and gives its space back if it fails."""
+    """The save never mixes with an earlier try at this step, and gives its space back if it fails."""
     if is_writer:
         remove_checkpoint(checkpoint)
     accelerator.wait_for_everyone()
@@ -58,24 +68,26 @@ def saving_checkpoint(checkpoint: Path, accelerator: Accelerator, is_writer: boo
             remove_checkpoint(checkpoint)
 
 
+def settings_with_effect(args: TrainingArguments) -> dict[str, Any]:
+    """The settings that change the trained weights. One that is not known to be harmless is among them."""
+    settings = {name: value for name, value in args.to_dict().items() if not _WITHOUT_EFFECT.match(name)}
+    if args.lr_scheduler_type == "constant":  # Then no step depends on how many follow, so a run can be extended.
+        del settings["max_steps"], settings["num_train_epochs"]
+    return settings
+
+
 def save_layout(checkpoint: Path, layout: dict[str, Any]) -> None:
-    content = json.dumps({"format_version": _FORMAT_VERSION, **layout}, indent=2)
-    (checkpoint / _LAYOUT_FILE).write_text(content, encoding="utf-8")
+    """The layout is all that a resumed run must share with its checkpoint."""
+    RunFolder(checkpoint, _LAYOUT_FILE).write_manifest(layout)
 
 
 def check_layout(checkpoint: Path, layout: dict[str, Any]) -> None:
-    if not (checkpoint / _LAYOUT_FILE).is_file() or not _is_finished(checkpoint):
+    folder = RunFolder(checkpoint, _LAYOUT_FILE)
+    if not (folder.is_started and _is_finished(checkpoint)):
         raise InputError(f"'{checkpoint}' is not a finished checkpoint of `ViLaMRTrainer`, so it cannot be resumed.")
-    saved = json.loads((checkpoint / _LAYOUT_FILE).read_text(encoding="utf-8"))
-    if saved.get("format_version", _FORMAT_VERSION) > _FORMAT_VERSION:
-        raise InputError(f"'{checkpoint}' was written by a newer transformers-vilamr. Upgrade to resume it.")
-    for name, value in layout.items():
-        if saved.get(name, value) != value:
-            change = "The data differs" if name == "data" else f"The {name} is {value}, but was {saved[name]}"
-            raise InputError(
-                f"{change} in '{checkpoint}', so this is not the same run. "
-                "Restore it, or start a new run in another folder."
-            )
+    saved = folder.read_manifest()
+    # An earlier release, or a run from Python in place of a recipe, recorded fewer settings.
+    folder.check_is_same_run(saved, {name: value for name, value in layout.items() if name in saved})
 
 
 def _is_finished(checkpoint: Path) -> bool:

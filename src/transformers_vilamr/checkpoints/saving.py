@@ -45,17 +45,16 @@ def staged(folder: Path) -> Iterator[Path]:
     is_new = not folder.exists()
     scratch = folder.with_name(f"{_WRITING}-{folder.name}") if is_new else folder / _WRITING
     staging = scratch / folder.name  # A model's card names the folder that it is saved in.
-    shutil.rmtree(scratch, ignore_errors=True)  # What a kill left.
+    shutil.rmtree(scratch, ignore_errors=True)  # A kill may have left it.
     try:
         with explaining_write_errors(folder):
             staging.mkdir(parents=True)
             yield staging
             staging.rename(folder if is_new else folder / _WRITTEN)
-            shutil.rmtree(scratch, ignore_errors=True)
             finish_save(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-        finish_save(folder)  # Ctrl-C does not stop it halfway.
+        finish_save(folder)  # Ctrl-C must not leave the move half done.
 
 
 def finish_save(folder: Path) -> None:
@@ -75,7 +74,7 @@ def finish_save(folder: Path) -> None:
 
 
 def remove_model(folder: Path) -> None:
-    """Its config goes first, and the folder's other files stay."""
+    """The model's config goes first, so that the rest never loads, and the folder's other files stay."""
     for pattern in _MODEL_FILES:
         for path in folder.glob(pattern):
             path.unlink()

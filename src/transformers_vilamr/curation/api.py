@@ -4,7 +4,7 @@ import collections
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +13,27 @@ from transformers import logging
 lazy from transformers import PreTrainedModel, ProcessorMixin
 
 from ..data.benchmarks import load_questions
-from ..data.checking import check_examples
+from ..data.cells import to_media
+from ..data.checking import CheckedRecords, check_examples
 from ..data.loading import load_examples
+from ..data.record import POOLS, Record, has_media
 from ..errors import InputError
 from ..generation.endpoint import Endpoint, EndpointError
-from ..runs.replies import Memo
-from . import folder as files
+from ..runs.folder import RunFolder
+from ..runs.journal import ReplyCache
 from .calling import HopelessStep, make_calls
 from .card import write_card
 from .inputs import short_names
-from .leaks import Leak, find_leaks
+from .leaks import find_leaks
 from .output import write_rows
 from .pipeline import Pipeline, StepModel
-from .planning import Rule, check_steps, plan
 from .prompts import CurationPrompts
-from .rows import Exit
+from .rows import CurationRow
 from .settings import STEPS, Settings, Step, in_order
+from .steps import CALL_FOR, missing_field
 from .summary import CurationSummary
+
+type Rule = Callable[[Record], str | None]
 
 
 def curate(
@@ -60,7 +64,7 @@ def curate(
 
     Args:
         model: An `Endpoint`, or a local model that `generate` takes. None if no step needs one.
-        processor: The local model's. None for an endpoint.
+        processor: The local model's processor. None for an endpoint.
         examples: Whatever `load_examples` reads, such as the result of `load_source` or `mix_sources`.
         output_dir: A new or empty folder, or that of an earlier run.
         steps: Any of `"describe"`, `"rewrite"`, `"verify"` and `"group"`. They always run in this order.
@@ -94,76 +98,96 @@ def curate(
     )
     if rule and "group" not in settings.steps:
         raise InputError("A `rule` takes effect in the step 'group'. Add that step, or leave the rule out.")
-    labellers = _labellers(settings, model, processor, describer)
-    folder = Path(output_dir).expanduser()
+    models = {} if model is None else dict.fromkeys(settings.steps, StepModel(model, processor))
+    if describer is not None:
+        if "describe" not in settings.steps:
+            raise InputError("A describer takes effect in the step 'describe'. Add that step, or leave it out.")
+        models["describe"] = StepModel(*describer) if isinstance(describer, tuple) else StepModel(describer, None)
     to_check_against = _by_name(leak_check)
-    check_output(folder, examples, *to_check_against.values())
+    folder = check_output(output_dir, examples, *to_check_against.values())
 
     whole = load_examples(examples)
     dataset = whole if limit is None else _first_rows(whole, limit)
     # With a description, an image alone becomes a caption.
     records = check_examples(dataset, needs_question=settings.steps not in [("describe",), ("describe", "group")])
-    pools = check_steps(records, settings, labellers, rule)
+    pools = [_pool_by_rule(rule, CurationRow(records, position)) if rule else None for position in range(len(records))]
+    _check_steps(records, settings, models, pools)
     benchmarks = {name: load_questions(questions) for name, questions in to_check_against.items()}
     summary = CurationSummary(beyond_limit=len(whole) - len(dataset), benchmarks=list(benchmarks))
 
     with contextlib.ExitStack() as stack:
         if not dry_run:
-            stack.enter_context(files.claimed(folder))
-        manifest = files.read_manifest(folder)
-        memo = stack.enter_context(contextlib.closing(Memo(folder / files.JOURNAL, writable=not dry_run)))
-        leaks = find_leaks(records, benchmarks, memo)
-        for leak in itertools.chain.from_iterable(leaks.values()):
-            summary.add_leak(leak)
-        pipeline = Pipeline(
-            records=records,
-            settings=settings,
-            labellers=labellers,
-            memo=memo,
-            attempt=f"run {manifest['runs'] + 1}, {max_new_tokens} tokens, temperature {temperature:g}",
-            pools=pools,
-            removed=_removed(leaks),
-        )
-        if dry_run:
-            plan(pipeline, summary)
-            return summary
-
+            stack.enter_context(folder.locked())
+            folder.write_manifest(folder.read_manifest())
+        manifest = folder.read_manifest()
         # Only a run that ends by itself counts. After a kill, the restart is the same run, and repeats no failure.
-        manifest["runs"] += 1
+        manifest["runs"] = manifest.get("runs", 0) + 1
+        attempt = f"run {manifest['runs']}, {max_new_tokens} tokens, temperature {temperature:g}"
+        cache = stack.enter_context(contextlib.closing(ReplyCache(folder.path / "calls.jsonl", writable=not dry_run)))
+        pipeline = Pipeline(records, settings, models, cache, attempt, pools, find_leaks(records, benchmarks, cache))
+        if dry_run:
+            pipeline.plan(summary)
+            return summary
         try:
             summary.calls = make_calls(pipeline)
         except EndpointError, HopelessStep:
-            files.write_manifest(folder, manifest)
+            folder.write_manifest(manifest)
             raise
         rows = logging.tqdm(pipeline.finished_rows(), total=len(dataset), desc="Writing", delay=2, leave=False)
-        write_rows(folder, rows, leaks, summary, keep_descriptions)
-        write_card(folder, summary, settings)
-        files.write_manifest(folder, manifest | {"steps": settings.steps, "threshold": threshold, **vars(summary)})
+        write_rows(folder.path, rows, summary, keep_descriptions)
+        write_card(folder.path, summary, settings)
+        folder.write_manifest(manifest | {"steps": settings.steps, "threshold": threshold, **vars(summary)})
     return summary
 
 
-def check_output(folder: Path, *inputs: object) -> None:
+def check_output(output_dir: str | os.PathLike[str], *inputs: object) -> RunFolder:
     """Refuse a folder that holds other things than an earlier run, or that holds one of the inputs."""
-    folder = folder.expanduser().resolve()
-    files.read_manifest(folder)
+    folder = RunFolder(output_dir, "curation.json")
+    folder.read_manifest()
     for path in (Path(data).expanduser() for data in inputs if isinstance(data, str | os.PathLike)):
-        if path.exists() and path.resolve().is_relative_to(folder):  # A benchmark's name or a Hub id is no file.
+        if path.exists() and path.resolve().is_relative_to(folder.path.resolve()):  # It may be a name or a Hub id.
             raise InputError(f"The output would replace its own input '{path}'. Choose another output folder.")
+    return folder
 
 
-def _labellers(
-    settings: Settings,
-    model: PreTrainedModel | Endpoint | None,
-    processor: ProcessorMixin | None,
-    describer: Endpoint | tuple[PreTrainedModel, ProcessorMixin] | None,
-) -> dict[Step, StepModel]:
-    labellers = {} if model is None else dict.fromkeys(settings.steps, StepModel(model, processor))
-    if describer is None:
-        return labellers
-    if "describe" not in settings.steps:
-        raise InputError("A describer takes effect in the step 'describe'. Add that step, or leave the describer out.")
-    labellers["describe"] = StepModel(*describer) if isinstance(describer, tuple) else StepModel(describer, None)
-    return {step: labellers[step] for step in settings.steps if step in labellers}
+def _check_steps(
+    records: CheckedRecords, settings: Settings, models: Mapping[Step, StepModel], pools: list[str | None]
+) -> None:
+    """Refuse, before any call, a run whose steps do not suit its data."""
+    is_blind = "verify" in settings.steps and "describe" not in settings.steps and not settings.verify_with_image
+    usable, lack = 0, None
+    for position, pool in enumerate(pools):
+        row = CurationRow(records, position)
+        if lack := missing_field(row.record, settings):
+            continue
+        usable += 1
+        if is_blind and has_media(row.record) and not row.record["description"]:
+            raise InputError(
+                f"{row.name} has no `description`, so the verifier would know nothing of its media. Add the step "
+                "'describe', or set `verify_with_image`."
+            )
+        row.record["pool"] = pool or row.record["pool"]
+        for step in settings.steps:
+            if step not in models and CALL_FOR[step](row, settings):
+                raise InputError(f"{row.name} needs a model for the step '{step}'. Name one, or leave the step out.")
+    if lack and not usable:
+        raise InputError(
+            f"No row can be rewritten or verified: the last has {lack.reason}. Name the column that holds it, or run "
+            "only 'describe' and 'group'."
+        )
+
+
+def _pool_by_rule(rule: Rule, row: CurationRow) -> str | None:
+    """The rule gets a row of its own, since it may change it, with the media as `load_examples` gives them."""
+    for field in ("images", "audios"):
+        row.record[field] = to_media([medium.source for medium in row.record[field]], field, None)  # type: ignore
+    try:
+        pool = rule(row.record)
+    except Exception as error:
+        raise InputError(f"{row.name}: the rule raised {error!r}.") from error
+    if pool not in (None, *POOLS):
+        raise InputError(f"{row.name}: the rule gave {pool!r:.60}. It must give {POOLS[0]!r}, {POOLS[1]!r} or None.")
+    return pool
 
 
 def _first_rows(dataset: datasets.Dataset, limit: int) -> datasets.Dataset:
@@ -184,12 +208,3 @@ def _by_name(leak_check: str | Iterable[str] | Mapping[str, Any]) -> Mapping[str
     if not all(isinstance(name, str | os.PathLike) for name in names):
         raise InputError("`leak_check` needs a name for these rows, as in {'my test set': rows}.")
     return dict(zip(short_names(names), names, strict=True))
-
-
-def _removed(leaks: Mapping[int, list[Leak]]) -> dict[int, Exit]:
-    return {
-        position: Exit("dropped", f"also in {leak.benchmark}", f"as '{leak.benchmark_id}'")
-        for position, found in leaks.items()
-        for leak in found
-        if leak.removes
-    }

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ import datasets
 
 from ..data.benchmarks import find_benchmark, load_questions
 from ..data.loading import load_examples
-from ..data.record import Record
 from ..data.sources import find_source, load_source, mix_sources
 from ..data.tables.arrow import iterate_rows
 from ..errors import InputError
@@ -36,7 +35,6 @@ def locations(data: Sequence[str]) -> list[str | None]:
 
 def load_inputs(data: Sequence[str], where: Sequence[str], sizes: Sequence[str], **options: Any) -> datasets.Dataset:
     """Sources by name, and whatever `load_examples` reads with `options`, mixed and filtered."""
-    conditions = [_Condition(text) for text in where]
     most_rows = dict(map(_parse_size, sizes))
     named = [split_name(text) for text in data]
     if (others := sorted(options.keys() - {"media_root"})) and all(find_source(name) for name, _ in named):
@@ -52,9 +50,8 @@ def load_inputs(data: Sequence[str], where: Sequence[str], sizes: Sequence[str],
     if len(parts) == 1 and not where and not sizes:
         return parts[0]
 
-    for condition in conditions:
-        condition.check(parts)
-    mixed = mix_sources(parts, where=lambda record: all(test.holds(record) for test in conditions), sizes=most_rows)
+    conditions = [_condition(text, parts) for text in where]
+    mixed = mix_sources(parts, where=lambda record: all(holds(record) for holds in conditions), sizes=most_rows)
     if len(mixed) < (total := sum(map(len, parts))):
         logger.warning(f"The filters keep {len(mixed):,} of {total:,} rows.")
     return mixed
@@ -67,7 +64,7 @@ def load_leak_checks(data: Sequence[str]) -> dict[str, datasets.Dataset]:
 
 
 def short_names(paths: Sequence[str | os.PathLike[str]]) -> list[str]:
-    """A different name for each, which leaves out the way to it on this disk."""
+    """A different name for each path, without the folders that lead to it."""
     names = [here.resolve().name if (here := Path(path).expanduser()).exists() else os.fspath(path) for path in paths]
     return [f"{name}-{number}" if names.count(name) > 1 else name for number, name in enumerate(names, start=1)]
 
@@ -76,30 +73,25 @@ def _with_source(dataset: datasets.Dataset, label: str) -> datasets.Dataset:
     return load_examples(record | {"source": record["source"] or label} for record in iterate_rows(dataset))
 
 
-class _Condition:
-    def __init__(self, text: str) -> None:
-        if not (match := _CONDITION.fullmatch(text)):
-            raise InputError(f"'{text}' is not a condition. Write NAME, NAME=VALUE or NAME!=VALUE.")
-        self._text, self._name, self._operator = text, match["name"].strip().lower(), match["operator"]
-        self._values = {value.strip().casefold() for value in (match["values"] or "").split("|")}
+def _condition(text: str, parts: list[datasets.Dataset]) -> Callable[[dict[str, Any]], bool]:
+    """A test of a record. It is tried on `parts`, since a misspelt name would keep no row, or with `!=` every row."""
+    if not (match := _CONDITION.fullmatch(text)):
+        raise InputError(f"'{text}' is not a condition. Write NAME, NAME=VALUE or NAME!=VALUE.")
+    name, operator = match["name"].strip().lower(), match["operator"]
+    values = {value.strip().casefold() for value in (match["values"] or "").split("|")}
 
-    def holds(self, record: dict[str, Any]) -> bool:
-        value = self._value(record)
-        if self._operator is None:
-            return bool(value)
-        return (str(value or "").strip().casefold() in self._values) == (self._operator == "=")
+    def value_in(record: dict[str, Any]) -> object:
+        return ({tag.lower(): value for tag, value in record["tags"].items()} | record).get(name)
 
-    def check(self, parts: list[datasets.Dataset]) -> None:
-        """A misspelt name would keep no row, or with `!=` every row."""
-        if not any(self.holds(record) for part in parts for record in iterate_rows(part)):
-            raise InputError(f"No row meets the condition '{self._text}'. Check its name and its value.")
-        if not any(self._value(record) for part in parts for record in iterate_rows(part)):
-            raise InputError(f"No row has a field or tag `{self._name}`. Check the condition '{self._text}'.")
+    def holds(record: dict[str, Any]) -> bool:
+        value = value_in(record)
+        return (str(value or "").strip().casefold() in values) == (operator == "=") if operator else bool(value)
 
-    def _value(self, record: dict[str, Any]) -> object:
-        if self._name in Record.__annotations__:
-            return record[self._name]
-        return next((value for tag, value in record["tags"].items() if tag.lower() == self._name), None)
+    if not any(holds(record) for part in parts for record in iterate_rows(part)):
+        raise InputError(f"No row meets the condition '{text}'. Check its name and its value.")
+    if not any(value_in(record) for part in parts for record in iterate_rows(part)):
+        raise InputError(f"No row has a field or tag `{name}`. Check the condition '{text}'.")
+    return holds
 
 
 def _parse_size(text: str) -> tuple[str, int]:

@@ -1,11 +1,10 @@
 """Finding the rows that a benchmark also holds."""
 
-import dataclasses
 import itertools
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import NamedTuple
 
 import datasets
 import numpy as np
@@ -16,12 +15,11 @@ from ..data.checking import CheckedRecords
 from ..data.record import Record, record_media
 from ..errors import InputError
 from ..runs.fingerprints import digest
-from ..runs.replies import Memo
+from ..runs.journal import ReplyCache
 from .pictures import Lookalikes, is_same_picture, thumbnail
-from .rows import CurationRow
+from .rows import CurationRow, Leak, Overlap
 
-Overlap = Literal["image and question", "question, without an image", "question, with a similar image", "image"]
-_REMOVED: tuple[Overlap, ...] = ("image and question", "question, without an image")
+type Leaks = dict[int, list[Leak]]  # By the row's position.
 
 # Tables and diagrams have lookalikes by the thousand, but a copy is among the very nearest.
 _MOST_COMPARED = 4
@@ -30,36 +28,22 @@ _LABEL = re.compile(r"\A\s*question:")
 _IGNORED = re.compile(r"<image ?\d*>|[\s?!;\"'`\u2018\u2019\u201c\u201d\u3002]|[.,:](?!\d)")
 
 
-@dataclasses.dataclass(frozen=True)
-class Leak:
-    benchmark: str
-    benchmark_id: str
-    shares: Overlap
-
-    @property
-    def removes(self) -> bool:
-        return self.shares in _REMOVED
-
-
-def find_leaks(
-    records: CheckedRecords, benchmarks: Mapping[str, datasets.Dataset], memo: Memo
-) -> dict[int, list[Leak]]:
-    """By position, the closest overlap with each benchmark. Results are saved, since comparing images is slow."""
-    leaks: dict[int, list[Leak]] = {}
+def find_leaks(records: CheckedRecords, benchmarks: Mapping[str, datasets.Dataset], cache: ReplyCache) -> Leaks:
+    """Each row's closest overlap with each benchmark. Results are saved, since comparing images is slow."""
+    leaks: Leaks = {}
     for name, questions in benchmarks.items():
         benchmark = _Benchmark(name, questions)
         for row in _rows(records, f"Checking against {name}"):
             key = digest([benchmark.fingerprint, _identity(row)])
-            if (entry := memo.get(key)) is None:
+            if (entry := cache.get(key)) is None:
                 entry = {"row": row.record["id"], "step": "leak check", "overlap": benchmark.overlap(row)}
-                memo.put(key, entry)
+                cache.put(key, entry)
             if entry["overlap"]:
                 leaks.setdefault(row.position, []).append(Leak(name, *entry["overlap"]))
     return leaks
 
 
-@dataclasses.dataclass(frozen=True)
-class _Question:
+class _Question(NamedTuple):
     id: str
     lines: list[str]
     images: frozenset[int]
@@ -70,8 +54,8 @@ class _Benchmark:
         self.fingerprint = ""
         self._records = records = CheckedRecords(dataset)
         self._number_of_image: dict[str, int] = {}
-        self._places: list[tuple[int, int]] = []  # Of each distinct image: its row, and its place in the row.
-        self._questions: dict[int, list[_Question]] = {}  # By image.
+        self._places: list[tuple[int, int]] = []  # Each distinct image's row, and its place in the row.
+        self._questions: dict[int, list[_Question]] = {}  # By the number of the image that they are about.
         self._without_images: dict[str, str] = {}
         thumbnails: list[np.ndarray] = []
         for row in _rows(records, f"Reading {name}"):
@@ -112,7 +96,8 @@ class _Benchmark:
             if key in self._number_of_image:
                 shared.add(self._number_of_image[key])
             for number in {*likeliest, *near[:1]} - shared:
-                if is_same_picture(image, media.load_image(self._source(number))):
+                position, place = self._places[number]
+                if is_same_picture(image, media.load_image(_images(self._records[position])[place].read())):
                     shared.add(number)
 
         sharing = [question for number in sorted(shared) for question in self._questions[number]]
@@ -121,10 +106,6 @@ class _Benchmark:
         if similar and not shared:
             return next(filter(is_asked, self._questions[similar[0]])).id, "question, with a similar image"
         return (sharing[0].id, "image") if sharing else None
-
-    def _source(self, number: int) -> media.MediaSource:
-        position, place = self._places[number]
-        return _images(self._records[position])[place].read()
 
 
 def _images(record: Record) -> list[media.Medium]:

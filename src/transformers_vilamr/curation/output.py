@@ -1,11 +1,10 @@
 """Writing each row to the file for its status."""
 
 import contextlib
-import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import datasets
 import pyarrow as pa
@@ -16,11 +15,11 @@ from ..data.record import record_media
 from ..generation.endpoint.images import to_image_file
 from ..media.metadata import without_metadata
 from ..model.media_files import MediaSource
-from ..runs.writing import replacing
-from . import folder as files
-from .leaks import Leak
+from ..runs.writing import fields_of, replacing, to_json_line
 from .rows import NOTE_COLUMNS, CurationRow, Exit
 from .summary import CurationSummary
+
+KEPT = "train.parquet"
 
 _NOTES = {column: kind for columns in NOTE_COLUMNS.values() for column, kind in columns.items()}
 _FEATURES = datasets.Features(
@@ -28,41 +27,37 @@ _FEATURES = datasets.Features(
     | {"images": datasets.List(datasets.Image())}
     | {column: datasets.Value("float64" if kind is float else "string") for column, kind in _NOTES.items()}
 )
-# A reader holds a whole group in memory.
+# A reader of Parquet holds a whole row group in memory.
 _ROWS_PER_GROUP, _MEDIA_BYTES_PER_GROUP = 1000, 32_000_000
+# Media are most of the bytes, and are compressed already.
+_UNCOMPRESSED = {"compression": "none", "use_dictionary": False, "write_statistics": False}
 
 
-def write_rows(
-    folder: Path,
-    rows: Iterable[CurationRow],
-    leaks: Mapping[int, list[Leak]],
-    summary: CurationSummary,
-    keep_descriptions: bool,
-) -> None:
+def write_rows(folder: Path, rows: Iterable[CurationRow], summary: CurationSummary, keep_descriptions: bool) -> None:
     """The earlier files stay until the new ones are whole. Media are embedded, so the folder needs nothing else."""
     with contextlib.ExitStack() as stack:
-        partial = {
-            name: stack.enter_context(replacing(folder / name))
-            for name in (files.KEPT, files.DROPPED, files.FAILED, files.LEAKS)
+        lists = {
+            name: stack.enter_context(stack.enter_context(replacing(folder / f"{name}.jsonl")).open("wb"))
+            for name in ("dropped", "failed", "leaks")
         }
-        # Media are most of the bytes, and are compressed already.
-        plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
-        writer = stack.enter_context(pq.ParquetWriter(partial.pop(files.KEPT), _FEATURES.arrow_schema, **plain))
-        lists = {name: stack.enter_context(path.open("w", encoding="utf-8")) for name, path in partial.items()}
+        partial = stack.enter_context(replacing(folder / KEPT))
+        writer = stack.enter_context(pq.ParquetWriter(partial, _FEATURES.arrow_schema, **_UNCOMPRESSED))
 
-        def kept_cells() -> Iterator[dict[str, Any]]:
-            for row in rows:
-                summary.add(row)
-                for leak in leaks.get(row.position, []):
-                    line = {"id": row.record["id"], **dataclasses.asdict(leak), "removed": leak.removes}
-                    _write_line(lists[files.LEAKS], line)
-                if row.exit:
-                    line = _explained(row, row.exit)
-                    _write_line(lists[files.DROPPED if row.status == "dropped" else files.FAILED], line)
-                else:
-                    yield _cells(row) | ({} if keep_descriptions else {"description": None})
-
-        for group in _in_groups(kept_cells()):
+        group: list[dict[str, Any]] = []
+        media_bytes = 0
+        for row in rows:
+            summary.add(row)
+            for leak in row.leaks:
+                lists["leaks"].write(to_json_line({"id": row.record["id"], **fields_of(leak), "removed": leak.removes}))
+            if row.exit:
+                lists[row.status].write(to_json_line(_explained(row, row.exit)))
+                continue
+            if len(group) == _ROWS_PER_GROUP or media_bytes >= _MEDIA_BYTES_PER_GROUP:
+                writer.write_table(pa.Table.from_pylist(group, writer.schema))
+                group, media_bytes = [], 0
+            group.append(_cells(row) | ({} if keep_descriptions else {"description": None}))
+            media_bytes += sum(len(cell["bytes"]) for field in ("images", "audios") for cell in group[-1][field])
+        if group:
             writer.write_table(pa.Table.from_pylist(group, writer.schema))
 
 
@@ -80,26 +75,7 @@ def _image_file(source: MediaSource) -> bytes:
     return bare.content if bare else to_image_file(source)[0]
 
 
-def _in_groups(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
-    group: list[dict[str, Any]] = []
-    size = 0
-    for row in rows:
-        group.append(row)
-        size += sum(len(cell["bytes"]) for cell in (*row["images"], *row["audios"]))
-        if len(group) == _ROWS_PER_GROUP or size >= _MEDIA_BYTES_PER_GROUP:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
-
-
 def _explained(row: CurationRow, outcome: Exit) -> dict[str, Any]:
-    record = row.record
-    line: dict[str, Any] = {"id": record["id"], "reason": outcome.reason}
-    line |= {"detail": outcome.detail, "reply": outcome.reply}
-    line |= {field: record.get(field) for field in ("source", "question", "choices", "answer", "rationale")}
-    return {name: value for name, value in (line | row.note_cells()).items() if value not in (None, "", [])}
-
-
-def _write_line(file: TextIO, line: dict[str, Any]) -> None:
-    file.write(json.dumps(line, ensure_ascii=False) + "\n")
+    line = {"id": row.record["id"], "reason": outcome.reason, "detail": outcome.detail, "reply": outcome.reply}
+    shown = {field: row.record.get(field) for field in ("source", "question", "choices", "answer", "rationale")}
+    return {name: value for name, value in (line | shown | row.note_cells()).items() if value not in (None, "", [])}

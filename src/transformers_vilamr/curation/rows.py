@@ -10,7 +10,8 @@ from ..errors import row_name
 from .replies import CRITERIA
 from .settings import Step
 
-Status = Literal["kept", "dropped", "failed"]
+type Status = Literal["kept", "dropped", "failed"]
+type Overlap = Literal["image and question", "question, without an image", "question, with a similar image", "image"]
 
 # The columns that each step adds beside the record's fields, with their types.
 NOTE_COLUMNS: dict[Step, dict[str, type]] = {
@@ -28,7 +29,20 @@ class Exit:
     status: Status
     reason: str
     detail: str = ""
-    reply: str | None = None  # The one that was of no use.
+    reply: str | None = None  # The model's reply that caused this, if one did.
+
+
+@dataclasses.dataclass(frozen=True)
+class Leak:
+    """What a row shares with a row of a benchmark."""
+
+    benchmark: str
+    benchmark_id: str
+    shares: Overlap
+
+    @property
+    def removes(self) -> bool:
+        return self.shares in ("image and question", "question, without an image")
 
 
 class CurationRow:
@@ -38,6 +52,7 @@ class CurationRow:
         self.name = row_name(position, self.record["id"], row_numbers(records.rows)[position])
         self.notes = _take_earlier_notes(self.record["tags"])
         self.steps_done = 0
+        self.leaks: list[Leak] = []
         self.exit: Exit | None = None
 
     @property
@@ -46,7 +61,7 @@ class CurationRow:
 
     @property
     def media_keys(self) -> list[str]:
-        """Of the images, and then of the clips."""
+        """The digests of the images, and then of the clips."""
         return [medium.digest for medium in record_media(self.record)]
 
     def note_cells(self) -> dict[str, Any]:

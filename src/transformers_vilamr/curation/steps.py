@@ -14,13 +14,17 @@ from .task_types import POOL_OF_TYPE
 
 @dataclasses.dataclass(frozen=True)
 class Call:
+    """What a step asks a model. The pipeline fills in its `key` in the cache, and whether it has failed before."""
+
     step: Step
     messages: list[Message]
     apply: Callable[[str], None]  # Changes the row as the reply says, or raises `InvalidReply` and leaves it alone.
+    key: str = ""
+    is_retry: bool = False
 
 
 def missing_field(record: Record, settings: Settings) -> Exit | None:
-    """Known before any call, so that no description is paid for a row that cannot be kept."""
+    """This is checked before any call, so that no description is paid for a row that cannot be kept."""
     if {"rewrite", "verify"} & set(settings.steps):
         for field in ("question", "answer", "rationale"):
             if not (record[field] or "").strip():

@@ -2,10 +2,8 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping
 
 from ..errors import counted
-from .leaks import Leak
 from .rows import CurationRow
 
 _SCORE_BINS = 20
@@ -24,7 +22,7 @@ class CurationSummary:
         pools: Kept rows, by pool.
         sources: For each source, its rows by status.
         labelled: For each step, the rows that have a valid result, by the model that gave it.
-        benchmarks: Those of the leak check.
+        benchmarks: The names of the leak check's benchmarks.
         leaks: Rows by benchmark and by what they share with it.
         score_counts: Verified rows in 20 bins of their mean score, from 0 to 1.
         calls: The calls that this run sent, by step. In a dry run, the most that it would send.
@@ -49,25 +47,23 @@ class CurationSummary:
     pending: int = 0
     first_prompts: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def add(self, row: CurationRow) -> None:
+    def add(self, row: CurationRow, is_pending: bool = False) -> None:
         self.rows += 1
-        if row.exit is None:
-            self.kept += 1
-            self.pools.update(filter(None, [row.record["pool"]]))
-        elif row.exit.status == "dropped":
-            self.dropped += 1
-            self.dropped_for[row.exit.reason] += 1
-        else:
-            self.failed += 1
-            self.failed_for[row.exit.reason] += 1
+        for leak in row.leaks:
+            self.leaks[f"{leak.benchmark}: same {leak.shares} ({'removed' if leak.removes else 'reported only'})"] += 1
+        if is_pending:
+            self.pending += 1
+            return
+        setattr(self, row.status, getattr(self, row.status) + 1)
+        if row.exit:
+            (self.dropped_for if row.status == "dropped" else self.failed_for)[row.exit.reason] += 1
+        elif row.record["pool"]:
+            self.pools[row.record["pool"]] += 1
         self.sources.setdefault(row.record["source"] or "", Counter())[row.status] += 1
         for step, notes in row.notes.items():
             self.labelled.setdefault(step, Counter())[notes[f"{step}_model"]] += 1
         if (score := row.notes.get("verify", {}).get("mean_score")) is not None:
             self.score_counts[min(int(round(score * _SCORE_BINS, 6)), _SCORE_BINS - 1)] += 1
-
-    def add_leak(self, leak: Leak) -> None:
-        self.leaks[f"{leak.benchmark}: same {leak.shares} ({'removed' if leak.removes else 'reported only'})"] += 1
 
     def __str__(self) -> str:
         total = counted(self.rows, "row") + (f" of {self.rows + self.beyond_limit:,}" if self.beyond_limit else "")
@@ -80,9 +76,5 @@ class CurationSummary:
             ("Leak check", self.leaks),
             ("Calls to send, at most" if self.pending else "Calls sent", self.calls),
         ]:
-            lines += _listed(title, counts)
+            lines += [f"{title}:", *(f"{count:>9,}  {name}" for name, count in counts.items())] if counts else []
         return "\n".join(lines)
-
-
-def _listed(title: str, counts: Mapping[str, int]) -> list[str]:
-    return [f"{title}:", *(f"{count:>9,}  {name}" for name, count in counts.items())] if counts else []

@@ -13,8 +13,7 @@ from ..chat.prompts import Prompts, Strategy
 from ..errors import InputError, counted
 from ..generation.endpoint import Endpoint
 from ..runs.fingerprints import digest
-from ..runs.writing import lock
-from .folder import RunFolder
+from .folder import EvaluationFolder
 from .judge.verdicts import Judge
 from .pairing import Predictions, pair_predictions
 from .results import Comparison, Prediction, ScoredRun
@@ -70,12 +69,9 @@ def evaluate(
     if output_dir is None and Processes().count > 1:
         raise InputError("Several processes need an `output_dir` that they all see.")
     task = Task(data, metric, judge, limit, source=source, media_root=media_root)
-    generate_options["batch_size"] = batch_size
+    options = {"without_media": without_media, "keep_going": keep_going, "batch_size": batch_size, **generate_options}
     with contextlib.nullcontext(output_dir) if output_dir is not None else tempfile.TemporaryDirectory() as folder:
-        evaluation = Evaluation(
-            task, Path(folder), strategies, without_media=without_media, keep_going=keep_going, **generate_options
-        )
-        return evaluation.run(model, processor, prompts)
+        return Evaluation(task, Path(folder).expanduser(), strategies, **options).run(model, processor, prompts)
 
 
 def score(
@@ -135,7 +131,6 @@ def score(
         "data_digest": digest([[(question["id"], question["question"]) for question in task.questions]]),
         "predictions_digest": digest([[reply.text for reply in replies]]),
     }
-    folder = RunFolder(Path(output_dir))
-    folder.check(settings)
-    with lock(folder.path):
+    folder = EvaluationFolder(output_dir)
+    with folder.locked():
         return task.score(name, replies, folder.claim(settings, notes), folder)

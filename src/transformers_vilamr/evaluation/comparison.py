@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import InputError, counted
-from .folder import RunFolder, strategy_folders
+from .folder import EvaluationFolder, strategy_folders
 from .report import write_report
 from .results import Comparison, Difference, ScoredRow, ScoredRun
 from .scoring.figures import Unit, estimate_figures, unit_score
@@ -33,7 +33,7 @@ def compare(
         if isinstance(run, ScoredRun):
             loaded.append(run)
         else:
-            loaded += [folder.load_results() for folder in strategy_folders(Path(run)) or [RunFolder(Path(run))]]
+            loaded += [folder.load_results() for folder in strategy_folders(run) or [EvaluationFolder(run)]]
     if len(loaded) < 2:
         raise InputError("A comparison needs at least two runs.")
     baseline, *others = _with_unique_names(loaded)

@@ -1,7 +1,8 @@
-"""The folder of a run: what was run, the replies so far, and the results."""
+"""The folder of an evaluation: what was run, the replies so far, and the results."""
 
 import dataclasses
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,48 +11,36 @@ import pydantic
 
 from ..chat.prompts import STRATEGIES
 from ..errors import InputError
-from ..runs.journal import Journal, read_journal
-from ..runs.writing import replacing
+from ..runs.folder import FORMAT_VERSION, RunFolder
+from ..runs.journal import read_journal
+from ..runs.writing import fields_of, replacing, to_json_line, write_json
 from .results import Comparison, Prediction, ScoredRun
 
-FORMAT_VERSION = 1
-PREDICTIONS, REPORT = "predictions.jsonl", "report.html"
-_SETTINGS, _RESULTS = "run.json", "results.json"
+PREDICTIONS, REPORT, _RESULTS = "predictions.jsonl", "report.html", "results.json"
+PREDICTION_READER = pydantic.TypeAdapter(Prediction)
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    @property
-    def is_started(self) -> bool:
-        return (self.path / _SETTINGS).is_file()
+class EvaluationFolder(RunFolder):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path, "run.json")
 
     def check(self, settings: Mapping[str, Any]) -> None:
-        """Refuse a folder whose work came from other settings."""
-        if not self.is_started:
-            check_is_empty(self.path)
-            return
-        saved = self._read(_SETTINGS)
-        changed = [name for name, value in json.loads(json.dumps(settings)).items() if saved.get(name) != value]
-        # A start that failed before its first reply binds nobody.
-        if changed and (saved.get("command") == "score" or any(one.error is None for one in self._predictions())):
-            name, remedy = changed[0], "Choose another output folder, or restore what has changed."
-            if name.endswith("_digest") or isinstance(settings[name], dict):
-                difference = f"differs in its {name.removesuffix('_digest')}"
-            else:
-                difference = f"has `{name}` {saved.get(name)!r:.100}, not {settings[name]!r:.100}"
-            raise InputError(f"'{self.path}' holds a run that {difference}. {remedy}")
+        """Refuse a folder whose work came from other settings. A start that gave no reply binds nobody."""
+        saved = self.read_manifest()
+        if "prompts" in saved and "prompts" in settings:  # A later release may have more prompts.
+            saved["prompts"] = settings["prompts"] | saved["prompts"]
+        if saved.get("command") == "score" or any(one.error is None for one in self._predictions()):
+            self.check_is_same_run(saved, settings)
 
     def claim(self, settings: Mapping[str, Any], notes: Mapping[str, Any]) -> dict[str, Any]:
         """Record what is run, and return that. A later run must have the same `settings`; `notes` may change."""
         self.check(settings)
-        content = json.loads(json.dumps({"format_version": FORMAT_VERSION, **notes, **settings}))
-        write_json(self.path / _SETTINGS, content)
-        return content
+        self.write_manifest({**notes, **settings})
+        return self.read_manifest()
 
-    def journal(self, rank: int) -> Journal:
-        return Journal(self.path / (f"predictions.{rank}.jsonl" if rank else PREDICTIONS))
+    def journal(self, rank: int) -> Path:
+        """Each process writes its replies to a file of its own."""
+        return self.path / (f"predictions.{rank}.jsonl" if rank else PREDICTIONS)
 
     def predictions(self) -> dict[str, Prediction]:
         """What any process has written, by id. A reply takes the place of a failure."""
@@ -66,62 +55,42 @@ class RunFolder:
 
     def merge(self, predictions: Iterable[Prediction]) -> None:
         """One file takes the place of all the processes' files."""
-        with replacing(self.path / PREDICTIONS) as scratch, Journal(scratch) as journal:
-            for prediction in predictions:
-                journal.append(fields_of(prediction))
-        for part in self._parts():
-            part.unlink()
+        with replacing(self.path / PREDICTIONS) as partial, partial.open("wb") as file:
+            file.writelines(map(to_json_line, predictions))
+        for journal in self._other_journals():
+            journal.unlink()
 
     def save_results(self, run: ScoredRun) -> None:
-        results = {"format_version": FORMAT_VERSION, **fields_of(run), "examples": None}
-        write_json(self.path / _RESULTS, results, indent=None)
+        write_json(self.path / _RESULTS, {"format_version": FORMAT_VERSION, **fields_of(run), "examples": None}, None)
         write_json(self.path / "scores.json", summary_of(run))
 
     def load_results(self) -> ScoredRun:
         if not self.is_started:
             raise FileNotFoundError(f"'{self.path}' is not the output folder of `vilamr eval` or `vilamr score`.")
-        if not (self.path / _RESULTS).is_file():
-            raise InputError(f"The run in '{self.path}' has not finished. Repeat its command to resume it.")
+        self.read_manifest()  # It refuses a newer format.
         try:
-            return pydantic.TypeAdapter(ScoredRun).validate_python(self._read(_RESULTS) | {"name": str(self.path)})
-        except pydantic.ValidationError:
+            run = pydantic.TypeAdapter(ScoredRun).validate_python(json.loads((self.path / _RESULTS).read_bytes()))
+        except FileNotFoundError:
+            raise InputError(f"The run in '{self.path}' has not finished. Repeat its command to resume it.") from None
+        except ValueError:
             raise InputError(f"'{self.path / _RESULTS}' is damaged. Repeat the run's command to rewrite it.") from None
+        return dataclasses.replace(run, name=str(self.path))
 
-    def _parts(self) -> list[Path]:
+    def _other_journals(self) -> list[Path]:
         return sorted(path for path in self.path.glob("predictions.*.jsonl") if path.suffixes[0][1:].isdigit())
 
     def _predictions(self) -> Iterator[Prediction]:
-        adapter = pydantic.TypeAdapter(Prediction)
-        for path in (self.path / PREDICTIONS, *self._parts()):
+        for path in (self.path / PREDICTIONS, *self._other_journals()):
             try:
-                yield from map(adapter.validate_python, read_journal(path))
+                yield from map(PREDICTION_READER.validate_python, read_journal(path))
             except pydantic.ValidationError as error:
                 field = error.errors()[0]["loc"][0]
                 raise InputError(f"A line of '{path}' has no valid `{field}`. Delete it to redo its row.") from None
 
-    def _read(self, name: str) -> dict[str, Any]:
-        try:
-            content = json.loads((self.path / name).read_bytes())
-            version = content["format_version"]
-        except ValueError, KeyError, TypeError:
-            raise InputError(f"'{self.path / name}' is damaged, or is not ours. Choose another folder.") from None
-        if version != FORMAT_VERSION:
-            raise InputError(
-                f"'{self.path}' has format {version}, but this transformers-vilamr reads {FORMAT_VERSION}. Upgrade it."
-            )
-        return content
 
-
-def strategy_folders(path: Path) -> list[RunFolder]:
+def strategy_folders(path: str | os.PathLike[str]) -> list[EvaluationFolder]:
     """The runs in a folder of several strategies."""
-    return [folder for strategy in STRATEGIES if (folder := RunFolder(path / strategy)).is_started]
-
-
-def check_is_empty(path: Path) -> None:
-    """Hidden files, such as our lock, do not count, nor do empty folders."""
-    files = (file for file in path.rglob("*") if file.is_file() and not file.name.startswith("."))
-    if path.is_file() or any(files):
-        raise FileExistsError(f"'{path}' holds something other than this run. Choose a new or empty output folder.")
+    return [folder for strategy in STRATEGIES if (folder := EvaluationFolder(Path(path, strategy))).is_started]
 
 
 def summary_of(result: ScoredRun | Comparison) -> dict[str, Any]:
@@ -134,14 +103,3 @@ def summary_of(result: ScoredRun | Comparison) -> dict[str, Any]:
         summary["judgement"] = dataclasses.asdict(dataclasses.replace(result.judgement, rows=[]))
         del summary["judgement"]["rows"]
     return summary
-
-
-def fields_of(instance: Any) -> dict[str, Any]:
-    """`dataclasses.asdict` without its slow copying."""
-    return {name: getattr(instance, name) for name in instance.__dataclass_fields__}
-
-
-def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
-    text = json.dumps(content, indent=indent, ensure_ascii=False, default=fields_of)
-    with replacing(path) as scratch:
-        scratch.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")

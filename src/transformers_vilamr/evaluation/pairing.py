@@ -11,7 +11,7 @@ import pydantic
 
 from ..data.tables import read_rows
 from ..errors import InputError
-from .folder import PREDICTIONS, strategy_folders
+from .folder import PREDICTION_READER, PREDICTIONS, strategy_folders
 from .results import Prediction
 
 Predictions = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -20,7 +20,6 @@ _ID_COLUMNS = ("id", "question_id", "uniq_id", "index")
 _REPLY_COLUMNS = ("text", "response", "prediction", "model_output", "output", "reply")
 # What a reader appends to an id that its file repeats.
 _REPEAT_MARK = re.compile(r"#\d+$")
-_ADAPTER = pydantic.TypeAdapter(Prediction)
 
 
 def pair_predictions(
@@ -28,7 +27,7 @@ def pair_predictions(
 ) -> list[Prediction | None]:
     """A prediction for each question, or None if there is none."""
     if isinstance(source, str | os.PathLike) and Path(source).is_dir():
-        if runs := strategy_folders(Path(source)):
+        if runs := strategy_folders(source):
             raise InputError(f"'{source}' has a folder for each strategy. Give one of them, such as '{runs[0].path}'.")
         source = Path(source, PREDICTIONS)
     rows = read_rows(source) if isinstance(source, str | os.PathLike) else source
@@ -107,7 +106,7 @@ def _to_prediction(row_id: str, text: str, fields: dict[str, Any]) -> Prediction
         return Prediction(id=row_id, text=text)
     given = {name: value for name, value in fields.items() if value != ""}
     try:
-        return _ADAPTER.validate_python(given | {"id": row_id, "text": text})
+        return PREDICTION_READER.validate_python(given | {"id": row_id, "text": text})
     except pydantic.ValidationError as error:
         raise InputError(f"The prediction for id '{row_id}' has an invalid `{error.errors()[0]['loc'][0]}`.") from None
 

@@ -13,7 +13,7 @@ from ..runtime.devices import default_device
 
 
 class Processes:
-    """Making one also selects this process's GPU."""
+    """Its constructor also selects this process's GPU."""
 
     def __init__(self) -> None:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized():
@@ -23,7 +23,7 @@ class Processes:
         self.count = distributed.get_world_size() if is_shared else 1
 
     def on_main[T](self, job: Callable[[], T]) -> T:
-        """Once all are here, the first process runs `job`, and all get its result or its complaint."""
+        """Once all are here, the first process runs `job`, and all get its result or its error."""
         if self.count == 1:
             return job()
         distributed.barrier(self._group)

@@ -23,10 +23,10 @@ from ..generation.endpoint import Endpoint
 from ..generation.identity import model_settings
 from ..generation.strategies import Reply, media_identity
 from ..runs.fingerprints import digest
-from ..runs.journal import Journal
-from ..runs.writing import lock
+from ..runs.journal import append_entry
+from ..runs.writing import write_json
 from .comparison import compare
-from .folder import REPORT, RunFolder, check_is_empty, fields_of, strategy_folders, summary_of, write_json
+from .folder import REPORT, EvaluationFolder, strategy_folders, summary_of
 from .processes import Processes
 from .report import write_report
 from .results import Comparison, Prediction, ScoredRun
@@ -101,7 +101,7 @@ class Evaluation:
         }
 
         with contextlib.ExitStack() as stack:
-            self.processes.on_main(lambda: stack.enter_context(lock(self.output_dir)))
+            self.processes.on_main(lambda: stack.enter_context(EvaluationFolder(self.output_dir).locked()))
             self.processes.on_main(lambda: self._check_folders(settings))
             runs = [
                 self._run_strategy(model, processor, strategy, options, settings | {"strategy": strategy}, notes)
@@ -119,9 +119,9 @@ class Evaluation:
             self._media_keys.append(identity and digest([identity]))  # type: ignore[arg-type]
             yield [record.get(field) for field in _INPUT_FIELDS], identity
 
-    def _folder(self, strategy: Strategy) -> RunFolder:
+    def _folder(self, strategy: Strategy) -> EvaluationFolder:
         has_subfolders = len(self.strategies) > 1 or strategy_folders(self.output_dir)
-        return RunFolder(self.output_dir / strategy if has_subfolders else self.output_dir)
+        return EvaluationFolder(self.output_dir / strategy if has_subfolders else self.output_dir)
 
     def _check_folders(self, settings: Mapping[str, Any]) -> None:
         """Strategies may be added to a folder of several, but all of its runs share their other settings."""
@@ -129,10 +129,10 @@ class Evaluation:
             for folder in folders:
                 folder.check(settings)
         elif len(self.strategies) > 1:
-            check_is_empty(self.output_dir)
+            EvaluationFolder(self.output_dir).check_is_empty()
         else:
             strategy = {"strategy": self.strategies[0]} if self.strategies else {}
-            RunFolder(self.output_dir).check({**settings, **strategy})
+            EvaluationFolder(self.output_dir).check({**settings, **strategy})
 
     def _run_strategy(
         self,
@@ -150,8 +150,8 @@ class Evaluation:
             total = len(self.task.questions)
             print(f"{strategy}: {total - len(finished):,} of {counted(total, 'row')} to answer.", file=sys.stderr)
         if positions := self._own_share(finished):
-            with folder.journal(self.processes.rank) as journal:
-                self._answer(model, processor, positions, finished, journal, {"strategy": strategy, **options})
+            journal = folder.journal(self.processes.rank)
+            self._answer(model, processor, positions, finished, journal, {"strategy": strategy, **options})
         run = self.processes.on_main(lambda: self._finish(strategy, folder, recorded))
         return dataclasses.replace(run, examples=self.task.dataset)
 
@@ -169,7 +169,7 @@ class Evaluation:
         processor: ProcessorMixin | None,
         positions: list[int],
         finished: Mapping[str, Prediction],
-        journal: Journal,
+        journal: Path,
         options: dict[str, Any],
     ) -> None:
         # A run that stopped between two questions about an image goes on with the description that it had.
@@ -186,7 +186,7 @@ class Evaluation:
             fields = {"seconds": round(now - last_reply, 6), "media_key": self._media_keys[position]}
             if donors[position] and reply.description is not None:
                 fields |= {name: getattr(donors[position], name) for name in _DESCRIPTION_FIELDS}
-            journal.append(fields_of(Prediction.from_reply(reply, **fields)))
+            append_entry(journal, Prediction.from_reply(reply, **fields))
             last_reply = now
 
         def on_error(index: int, error: Exception) -> None:
@@ -196,11 +196,11 @@ class Evaluation:
                 reason = f"Row id '{row_id}': {error.reason}"
                 if not self.keep_going:
                     raise InputError(f"{reason} Or set --keep-going, to count such rows as wrong.") from None
-            journal.append(fields_of(Prediction(id=row_id, text="", media_key=media_key, error=reason)))
+            append_entry(journal, Prediction(id=row_id, text="", media_key=media_key, error=reason))
 
         generate(model, processor, examples, on_reply=on_reply, on_error=on_error, **options)
 
-    def _finish(self, strategy: Strategy, folder: RunFolder, settings: dict[str, Any]) -> ScoredRun:
+    def _finish(self, strategy: Strategy, folder: EvaluationFolder, settings: dict[str, Any]) -> ScoredRun:
         found, ids = folder.predictions(), [question["id"] for question in self.task.questions]
         if extra := sorted(row_id for row_id in found.keys() - set(ids) if found[row_id].error is None):
             raise InputError(f"'{folder.path}' has a reply for id '{extra[0]}', which the data lacks. Delete its line.")

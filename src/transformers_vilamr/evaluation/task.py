@@ -14,8 +14,8 @@ from ..data.benchmarks import BENCHMARKS, Benchmark, load_questions
 from ..data.benchmarks.mmbench import write_submission
 from ..data.tables.arrow import iterate_rows
 from ..errors import InputError
-from ..runs.writing import replacing
-from .folder import REPORT, RunFolder, write_json
+from ..runs.writing import replacing, write_json
+from .folder import REPORT, EvaluationFolder
 from .judge.scores import Judgement
 from .judge.verdicts import Judge, check_judgeable, judge_replies
 from .report import write_report
@@ -30,11 +30,11 @@ _HIGHEST_MARK = 10
 
 class Task:
     """
-    Making one finds what would otherwise stop the scoring after the model has run. It opens no media.
+    Its constructor finds the mistakes that would stop the scoring after the model has run. It opens no media.
 
     Attributes:
         dataset: The records.
-        questions: The same without their media, so that they fit in memory.
+        questions: The records without their media, so that they fit in memory.
         open_instruction: What closes an open question that is answered without reasoning, under every strategy alike.
             Defaults to the benchmark's. None leaves it to the model's prompts.
     """
@@ -51,7 +51,7 @@ class Task:
         self.name = os.fspath(data) if isinstance(data, str | os.PathLike) else "data"
         self.dataset = load_questions(data, **load_options)
         self.questions = [_without_media(record) for record in iterate_rows(self.dataset)]
-        self.is_whole = True
+        self._all_rows = len(self.questions)
         self.judge = judge
         open_rows = [question for question in self.questions if not question["choices"]]
         benchmarks = {BENCHMARKS.get(source) for source in {question["source"] for question in open_rows}}
@@ -61,7 +61,7 @@ class Task:
         if limit is not None:
             if limit < 1:
                 raise InputError("`limit` must be at least 1.")
-            # Not the first ones, since benchmarks are sorted by topic.
+            # The sample is random because benchmarks are sorted by topic.
             keys = list(dict.fromkeys(map(question_key, self.questions)))
             self.keep(set(random.Random(0).sample(keys, min(limit, len(keys)))))
 
@@ -70,10 +70,9 @@ class Task:
         kept = [position for position, question in enumerate(self.questions) if question_key(question) in keys]
         if len(kept) < len(self.questions):
             self.dataset, self.questions = self.dataset.select(kept), [self.questions[position] for position in kept]
-            self.is_whole = False
 
     def score(
-        self, name: str, predictions: Sequence[Prediction], settings: dict[str, Any], folder: RunFolder | None
+        self, name: str, predictions: Sequence[Prediction], settings: dict[str, Any], folder: EvaluationFolder | None
     ) -> ScoredRun:
         """`predictions` are in the order of the questions. The results and the report go to `folder`."""
         rows: list[ScoredRow] = []
@@ -123,7 +122,7 @@ class Task:
 
     def _write_submission(self, rows: list[ScoredRow], folder: Path) -> None:
         answers = {row.id: row.answer for row in rows}
-        if not self.is_whole:  # An upload of a part would be scored as the whole.
+        if len(rows) < self._all_rows:  # An upload of a part would be scored as the whole.
             return
         if {question["source"] for question in self.questions} <= {name for name in BENCHMARKS if "mmbench" in name}:
             with replacing(folder / "submission.xlsx") as scratch:
@@ -133,7 +132,7 @@ class Task:
 
 
 def question_key(question: Mapping[str, Any]) -> object:
-    """Equal for the rows that count as one question."""
+    """Rows with the same key count as one question, as the rotations of an MMBench question do."""
     return question["tags"].get(QUESTION_GROUP) or (question["id"],)
 
 

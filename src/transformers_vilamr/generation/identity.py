@@ -10,11 +10,7 @@ from .endpoint import Endpoint
 
 def model_settings(model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None) -> dict[str, str]:
     """Equal for models that give the same replies. An endpoint's path and body may hold a key, so only digests show."""
-    if isinstance(model, Endpoint):
-        request = [model.url.rstrip("/"), dict(model.extra_body), model.token_cap_field]
-        return {
-            "endpoint": urlsplit(model.url).netloc,
-            "endpoint_model": model.model,
-            "request_digest": digest(request),
-        }
-    return model_fingerprint(model, processor)
+    if not isinstance(model, Endpoint):
+        return model_fingerprint(model, processor)
+    request = digest([model.url.rstrip("/"), dict(model.extra_body), model.token_cap_field])
+    return {"endpoint": urlsplit(model.url).netloc, "endpoint_model": model.model, "request_digest": request}

@@ -1,15 +1,28 @@
-"""Digests of what replies depend on. They follow content, never a name or a path."""
+"""
+Digests of what a result depends on. They follow content, never a name or a path.
 
+Users' run folders hold them, so a change to how one is computed stops those runs from resuming.
+"""
+
+import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import xxhash
 lazy import torch
-lazy from transformers import PreTrainedModel, ProcessorMixin
+lazy from accelerate.utils import align_module_device
+lazy from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 # What PEFT keeps outside the weights.
 _ADAPTER_STATE = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters")
+# The fields that `ViLaMRConfig` had in the first release. Never add to them.
+_FIRST_FIELDS = {
+    *("vision_config", "text_config", "image_size", "vision_final_norm", "conv_architecture", "conv_model_args"),
+    *("conv_num_stages", "conv_image_size", "conv_feature_norm", "spatial_merge_size", "num_prefix_tokens", "use_gate"),
+    *("connector_hidden_act", "image_token_id", "lm_head_bias", "initializer_range", "source_models"),
+    "tie_word_embeddings",
+}
 
 
 def digest(values: Iterable[Any]) -> str:
@@ -21,12 +34,10 @@ def digest(values: Iterable[Any]) -> str:
 
 def model_fingerprint(model: PreTrainedModel, processor: ProcessorMixin | None) -> dict[str, str]:
     """Equal for models that give the same replies."""
-    configs = [model.config.to_dict(), model.generation_config.to_dict()]
-    adapters = [[getattr(module, name, None) for name in _ADAPTER_STATE] for module in _adapter_layers(model)]
     settings = {
         "dtype": str(model.dtype).removeprefix("torch."),
-        "weights_digest": digest([*_weight_digests(model), adapters]),
-        "config_digest": digest(map(_public, configs)),
+        "weights_digest": weights_digest(model),
+        "config_digest": digest(map(_public, [_used_fields(model.config), model.generation_config.to_dict()])),
     }
     if processor is not None:
         parts = [_public(json.loads(processor.to_json_string())), processor.chat_template]
@@ -34,29 +45,36 @@ def model_fingerprint(model: PreTrainedModel, processor: ProcessorMixin | None) 
     return settings
 
 
-def _weight_digests(model: torch.nn.Module) -> Iterable[str]:
-    import torch  # Scoring and endpoints need only the other digests, and do not wait for these.
-    from accelerate.utils import align_module_device
+def weights_digest(model: torch.nn.Module) -> str:
+    """A digest of the weights of a model or of one of its parts, with the state of its adapters."""
+    layers = [module for module in model.modules() if hasattr(module, "adapter_layer_names")]
+    adapters = [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in layers]
+    return digest([*map(_tensor_digest, _weights(model)), adapters])
 
+
+def _weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """The parameters, and the buffers that are saved. Other buffers are caches, which change as the model runs."""
     for module in model.modules():
         with align_module_device(module):  # Offloaded weights are not in the module.
-            for weight in (*module.parameters(recurse=False), *_saved_buffers(module)):
-                content = weight.data.cpu().contiguous().flatten().view(torch.uint8).numpy()
-                yield xxhash.xxh3_128_hexdigest(content.data)
+            yield from module.parameters(recurse=False)
+            buffers = module.named_buffers(recurse=False)
+            yield from (buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set)
 
 
-def _saved_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
-    """The others are caches, which change as the model runs."""
-    buffers = module.named_buffers(recurse=False)
-    return [buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set]
+def _tensor_digest(tensor: torch.Tensor) -> str:
+    return xxhash.xxh3_128_hexdigest(tensor.data.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
 
 
-def _adapter_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
-    return [module for module in model.modules() if hasattr(module, "adapter_layer_names")]
+def _used_fields(config: PreTrainedConfig) -> dict[str, Any]:
+    """A field that a later release added is left out while it has its default, so old models keep their digests."""
+    known = _FIRST_FIELDS | PreTrainedConfig.__dataclass_fields__.keys()
+    fields = dataclasses.fields(config) if config.model_type == "vilamr" else ()
+    unused = {one.name for one in fields if one.name not in known and getattr(config, one.name) == one.default}
+    return {name: value for name, value in config.to_dict().items() if name not in unused}
 
 
 def _public(config: Any) -> Any:
-    """Without where and by which version it was loaded."""
+    """The config without the entries that say where, and by which version, it was loaded."""
     if not isinstance(config, dict):
         return config
     kept = (name for name in config if not str(name).startswith("_") and name != "transformers_version")

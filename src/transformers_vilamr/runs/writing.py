@@ -1,32 +1,43 @@
-"""Writing into an output folder, so that neither a kill nor a second run leaves a broken file."""
+"""Writing a file so that no reader, and no kill, ever sees half of it."""
 
 import contextlib
+import json
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import filelock
-
-
-@contextlib.contextmanager
-def lock(folder: Path) -> Iterator[None]:
-    """Keep other runs out. The system releases it if the process dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise OSError(f"Another run is writing to '{folder}'. Wait for it, or choose another output folder.") from None
-    with held:
-        yield
+PARTIAL_PREFIX = ".partial-"
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only once it is whole."""
+def replacing(path: Path, *, is_shared: bool = False) -> Iterator[Path]:
+    """
+    A file to write, which takes the place of `path` only once it is whole.
+
+    With `is_shared`, several processes may write `path` at once. Otherwise a rerun reuses the file that a kill left.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".partial-{path.name}")
-    scratch.unlink(missing_ok=True)
+    partial = path.with_name(PARTIAL_PREFIX + (uuid.uuid4().hex if is_shared else path.name))
+    partial.unlink(missing_ok=True)
     try:
-        yield scratch
-        scratch.replace(path)
+        yield partial
+        partial.replace(path)
     finally:
-        scratch.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(to_json_line(content, indent))
+
+
+def to_json_line(content: Any, indent: int | None = None) -> bytes:
+    """Dataclasses become objects. Half a surrogate pair, which UTF-8 cannot hold, becomes its JSON escape."""
+    text = json.dumps(content, indent=indent, ensure_ascii=False, default=fields_of)
+    return text.encode(errors="backslashreplace") + b"\n"
+
+
+def fields_of(instance: Any) -> dict[str, Any]:
+    """`dataclasses.asdict` without its slow copying."""
+    return {name: getattr(instance, name) for name in instance.__dataclass_fields__}

@@ -30,7 +30,6 @@ from ..runtime.families import context_length, without_adapters
 from . import distributed, preparation, trainable
 from .accuracy import generated_accuracy
 from .batches.frozen_towers import BatchImage
-from .configuration import LEARNING_RATES
 from .learning_rates import fill_in_learning_rates, split_off_connector
 from .loss import PoolLosses, score_with_own_head, scoring_only
 from .model_card import build_model_card
@@ -124,8 +123,8 @@ class ViLaMRTrainer(SFTTrainer):
                 self._summary_of(dataset)
         self.schedule = Schedule(data, args)
         self.add_callback(self.schedule)
-        # What a resumed run must share with its checkpoint, which would otherwise override the rates silently.
-        self.layout = self.schedule.layout() | {name: getattr(args, name) for name in LEARNING_RATES}
+        # What a resumed run must share with its checkpoint.
+        self.layout = resuming.settings_with_effect(args) | self.schedule.layout()
         seen_once = self.schedule.images_seen_once(args.per_device_train_batch_size)
         self._seen_once = {f"{collator.fingerprint}-{key}" for key in seen_once}
         if not args.plain_captions:

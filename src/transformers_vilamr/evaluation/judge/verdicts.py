@@ -18,7 +18,7 @@ from ...generation.endpoint import Endpoint
 from ...generation.identity import model_settings
 from ...generation.requests import Completion, Request, RequestQueue
 from ...runs.fingerprints import digest
-from ...runs.journal import Journal, read_journal
+from ...runs.journal import append_entry, read_journal
 from .scores import JudgedRow, Judgement, summarize
 
 if TYPE_CHECKING:  # A dataclass evaluates its annotations, so a lazy import would load torch.
@@ -111,12 +111,11 @@ def judge_replies(
 
     entries = {entry.get("key"): entry for entry in read_journal(journal_path) if _marks(entry)}
     if missing := {case.key: case for orders in cases for case in orders if case.key not in entries}:
-        progress = logging.tqdm(total=len(missing), desc="Judging", delay=5, leave=False)
-        with Journal(journal_path) as journal, progress:
+        with logging.tqdm(total=len(missing), desc="Judging", delay=5, leave=False) as progress:
 
             def keep(case: _Case, outcome: Completion | Exception) -> list[Request]:
                 entries[case.key] = {"row": case.row_name, "judge": judge.name, **_entry(outcome), "key": case.key}
-                journal.append(entries[case.key])
+                append_entry(journal_path, entries[case.key])
                 progress.update()
                 return []
 

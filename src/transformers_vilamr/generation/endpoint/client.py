@@ -1,6 +1,7 @@
 """One turn through an endpoint: the cache, the call, and the checks on what comes back."""
 
 import contextlib
+import hashlib
 import json
 import threading
 from pathlib import Path
@@ -12,10 +13,10 @@ from transformers import logging
 
 from ...chat.messages import media_parts
 from ...errors import InputError
+from ...runs.journal import ReplyCache
 from ..requests import Completion, Request
 from . import Endpoint, EndpointError, EndpointFatalError, EndpointInternalError, EndpointRowError, read_api_key
 from .bodies import Body, plain_request, sampling_fields, to_request, without_media
-from .cache import ResponseCache
 from .responses import Response, is_out_of_credit, to_completion, to_response
 
 logger = logging.get_logger(__name__)
@@ -31,7 +32,7 @@ class EndpointClient:
         self._endpoint = endpoint
         self._sampling = sampling_fields(options)
         self._key = read_api_key(endpoint)
-        self._cache = None if endpoint.cache_dir is None else ResponseCache(Path(endpoint.cache_dir), endpoint.url)
+        self._cache = None if endpoint.cache_dir is None else _open_cache(Path(endpoint.cache_dir).expanduser())
         self._reads_media: dict[str, bool] = {}
         self._probe_lock = threading.Lock()
         self._openai = openai.OpenAI(
@@ -47,6 +48,8 @@ class EndpointClient:
 
     def close(self) -> None:
         self._openai.close()
+        if self._cache:
+            self._cache.close()
 
     def complete(self, turn: Request) -> Completion:
         try:
@@ -73,16 +76,22 @@ class EndpointClient:
             request = to_request(turn, self._endpoint, self._sampling)
         except InputError as error:  # A file is damaged inside, or has changed since it was checked.
             raise EndpointRowError(str(error)) from None
-        if self._cache and (response := self._cache.get(request)):
-            return to_completion(response, turn)
+        key = self._cache_key(request) if self._cache else ""
+        if self._cache and (stored := self._cache.get(key)):
+            return to_completion(Response.model_validate(stored), turn)
         response = self._send(request)
         completion = to_completion(response, turn)
         if self._endpoint.verify_media:
             for kind in sorted({part["type"] for part in media_parts(turn.messages)}):
                 self._verify_media(kind, request, response)
         if self._cache:
-            self._cache.put(request, response)
+            self._cache.put(key, response.model_dump(exclude_none=True))
         return completion
+
+    def _cache_key(self, request: Body) -> str:
+        """A digest of the URL and the whole request, media included."""
+        content = json.dumps([self._endpoint.url.rstrip("/"), request], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()
 
     def _send(self, request: Body) -> Response:
         url = self._endpoint.url
@@ -115,6 +124,14 @@ class EndpointClient:
                 return prompt_tokens > bare
         logger.warning_once(f"The endpoint gave no token count, so it may be ignoring the {kind} unnoticed.")
         return True
+
+
+def _open_cache(folder: Path) -> ReplyCache:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"`cache_dir` '{folder}' cannot be made a folder: {error.strerror}.") from error
+    return ReplyCache(folder)
 
 
 def _forbid_retry_without_credit(response: httpx2.Response) -> None:

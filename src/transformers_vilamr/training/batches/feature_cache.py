@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import time
-import uuid
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,6 +11,7 @@ from huggingface_hub import cached_assets_path
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
+from ...runs.writing import PARTIAL_PREFIX, replacing
 from ...runtime.devices import Tensors
 
 _SUFFIX = ".features"
@@ -32,7 +32,7 @@ class FeatureCache:
         self.budget_bytes = budget_bytes
         directory.mkdir(parents=True, exist_ok=True)
         with self._lock():
-            for partial in directory.glob(f"*{_SUFFIX}.partial"):
+            for partial in directory.glob(f"{PARTIAL_PREFIX}*"):
                 with contextlib.suppress(FileNotFoundError):
                     if partial.stat().st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:
                         partial.unlink()
@@ -51,14 +51,10 @@ class FeatureCache:
 
     def put(self, key: str, tensors: Tensors) -> None:
         content = save({name: tensor.contiguous().cpu() for name, tensor in tensors.items()})
-        partial = self.directory / f"{uuid.uuid4().hex}{_SUFFIX}.partial"
         with contextlib.suppress(OSError):  # A full disk costs only the time to encode the image again.
             if self._reserve(len(content)):
-                try:
+                with replacing(self.directory / f"{key}{_SUFFIX}", is_shared=True) as partial:
                     partial.write_bytes(content)
-                    partial.replace(self.directory / f"{key}{_SUFFIX}")
-                finally:
-                    partial.unlink(missing_ok=True)
 
     @property
     def _ledger(self) -> Path:

@@ -2,16 +2,15 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
-import xxhash
 from transformers import PreTrainedModel, ProcessorMixin
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...chat.media_inputs import concatenate
+from ...runs.fingerprints import digest, weights_digest
 from ...runtime.cpu_attention import use_fast_vision_attention
 from ...runtime.devices import Tensors
 from ...runtime.families import DEEPSTACK
@@ -47,11 +46,7 @@ def features_fingerprint(model: PreTrainedModel, processor: ProcessorMixin, dtyp
         }
 
     settings = [_FEATURES_VERSION, relevant(model.config.to_dict()), processor.image_processor.to_dict(), dtype]
-    digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
-    for tower in find_towers(model).values():
-        for tensor in tower.state_dict().values():
-            digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy())
-    return digest.hexdigest()
+    return digest([*settings, *map(weights_digest, find_towers(model).values())])
 
 
 class FrozenTowers:

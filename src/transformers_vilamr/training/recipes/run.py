@@ -1,5 +1,7 @@
 """A training run from a YAML recipe."""
 
+import contextlib
+import dataclasses
 import difflib
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,19 +12,19 @@ from transformers import set_seed
 from trl import get_peft_config, get_quantization_config
 
 from ...building.named_model import load_pretrained
+from ...checkpoints.loading import find_base, is_adapter
+from ...checkpoints.resuming import last_checkpoint
 from ...checkpoints.saving import finish_save
 from ...data.loading import load_examples
 from ...errors import InputError, blaming_input, check_is_known
 from ..configuration import ViLaMRTrainingConfig
 from ..trainer import ViLaMRTrainer
-from .output_folder import RunFolder
+from .output_folder import TrainingFolder
 from .settings import ModelArguments, RecipeArguments, read_recipe, to_arguments
 
 # What a resumed run must share with its checkpoint, besides what the trainer itself compares.
-_LAYOUT = (
-    *("model_name_or_path", "model_revision", "image_processor_options"),
-    *("use_peft", "lora_r", "lora_alpha", "lora_target_modules"),
-)
+_LAYOUT = [field.name for field in dataclasses.fields(ModelArguments) if field.name != "attn_implementation"]
+_LAYOUT += ["image_processor_options"]
 _USUAL_MODEL_OPTIONS = ("dtype", "attn_implementation", "device_map", "revision", "trust_remote_code", "cache_dir")
 
 
@@ -32,50 +34,64 @@ def run_recipe(path: Path, overrides: Sequence[str] = ()) -> ViLaMRTrainer:
     recipe, model_args, args = to_arguments(settings)
     if not recipe.dataset_name:
         raise InputError(f"'{path}' names no data. Set `dataset_name` there, or pass --dataset_name FILE.")
-    with args.main_process_first(local=False):
-        finish_save(Path(args.output_dir))
-    folder = RunFolder(Path(args.output_dir), settings, recipe.overwrite_output_dir)
-    folder.check_nothing_is_lost(model_args.model_name_or_path)
-    rows, held_out = _load_data(recipe.dataset_name, recipe)
+    folder = TrainingFolder(args.output_dir, recipe.overwrite_output_dir)
+    with folder.locked() if args.process_index == 0 else contextlib.nullcontext():
+        with args.main_process_first(local=False):
+            finish_save(folder.path)
+        folder.check_nothing_is_lost(model_args.model_name_or_path)
+        data = _load_data(recipe.dataset_name, recipe)
+        options = _model_options(model_args, args)
 
-    set_seed(args.seed)
-    options = _model_options(model_args, args)
-    model, processor = _load_model(model_args.model_name_or_path, recipe.image_processor_options, options)
-    with blaming_input("The settings cannot be used"):
-        if peft_config := get_peft_config(model_args):
-            peft_config.revision = options["revision"]  # Otherwise the adapter would load on whatever its base becomes.
-        trainer = ViLaMRTrainer(
-            model, args, train_dataset=rows, eval_dataset=held_out, processing_class=processor, peft_config=peft_config
-        )
-    trainer.dataset_name = recipe.dataset_name
-    trainer.layout |= {name: settings[name] for name in _LAYOUT}
+        def make_trainer(model_name: str | None) -> ViLaMRTrainer:
+            set_seed(args.seed)
+            model, processor = _load_model(model_name, recipe.image_processor_options, options)
+            with blaming_input("The settings cannot be used"):
+                if peft_config := get_peft_config(model_args):
+                    peft_config.revision = options["revision"]  # Otherwise the adapter loads on its base's latest.
+                trainer = ViLaMRTrainer(model, args, **data, processing_class=processor, peft_config=peft_config)
+            trainer.dataset_name = recipe.dataset_name
+            trainer.layout = {name: settings[name] for name in _LAYOUT} | trainer.layout
+            return trainer
 
-    checkpoint = folder.checkpoint_to_resume(args.resume_from_checkpoint, trainer.layout)
-    trainer.check_can_train(checkpoint)
-    trainer.accelerator.wait_for_everyone()
-    if args.should_save:
-        folder.begin(is_resumed=checkpoint is not None)
-    if checkpoint:
-        trainer.accelerator.print(f"Resuming from {checkpoint}.")
-    trainer.train(resume_from_checkpoint=checkpoint)
-    trainer.save_model()
-    if args.should_save:
-        folder.end()
-    if held_out and args.eval_strategy == "no":
+        stored_model = None if model_args.model_name_or_path else _stored_model(folder)
+        trainer = make_trainer(stored_model or model_args.model_name_or_path)
+        checkpoint = folder.checkpoint_to_resume(args.resume_from_checkpoint, trainer.layout)
+        if stored_model and not checkpoint:
+            trainer = make_trainer(None)
+        trainer.check_can_train(checkpoint)
+        trainer.accelerator.wait_for_everyone()
+        if args.should_save:
+            folder.begin(is_resumed=checkpoint is not None)
+        if checkpoint:
+            trainer.accelerator.print(f"Resuming from {checkpoint}.")
+        trainer.train(resume_from_checkpoint=checkpoint)
+        trainer.save_model()
+        if args.should_save:
+            folder.manifest.unlink(missing_ok=True)
+    if data.get("eval_dataset") and args.eval_strategy == "no":
         trainer.evaluate()
     return trainer
 
 
-def _load_data(train_name: str, recipe: RecipeArguments) -> tuple[datasets.Dataset, datasets.Dataset | None]:
+def _stored_model(folder: TrainingFolder) -> str | None:
+    """The model that an interrupted run started from. The default model may have changed since."""
+    if not (checkpoint := last_checkpoint(folder.path)) or (folder.overwrite and not folder.is_started):
+        return None
+    return find_base(str(checkpoint))[0] if is_adapter(checkpoint) else str(checkpoint)
+
+
+def _load_data(train_name: str, recipe: RecipeArguments) -> dict[str, Any]:
+    """The trainer's `train_dataset` and, if the recipe has one, its `eval_dataset`."""
+
     def load(name: str, split: str | None) -> datasets.Dataset:
         config = recipe.dataset_config if name == train_name else None
         options = {option: getattr(recipe, option) for option in ("columns", "encoding", "allow_urls")}
         return load_examples(name, recipe.media_root, config=config, split=split, **options)
 
-    train_dataset = load(train_name, recipe.dataset_train_split)
-    if not (recipe.eval_dataset_name or recipe.dataset_test_split):
-        return train_dataset, None
-    return train_dataset, load(recipe.eval_dataset_name or train_name, recipe.dataset_test_split)
+    data = {"train_dataset": load(train_name, recipe.dataset_train_split)}
+    if recipe.eval_dataset_name or recipe.dataset_test_split:
+        data["eval_dataset"] = load(recipe.eval_dataset_name or train_name, recipe.dataset_test_split)
+    return data
 
 
 def _model_options(model_args: ModelArguments, args: ViLaMRTrainingConfig) -> dict[str, Any]:
