@@ -68,16 +68,15 @@ def saving_checkpoint(checkpoint: Path, accelerator: Accelerator, is_writer: boo
             remove_checkpoint(checkpoint)
 
 
-def settings_with_effect(args: TrainingArguments) -> dict[str, Any]:
-    """The settings that change the trained weights. One that is not known to be harmless is among them."""
+def run_layout(order: dict[str, Any], args: TrainingArguments) -> dict[str, Any]:
+    """What a resumed run must share with its checkpoint: the rows' `order`, and each setting that is not harmless."""
     settings = {name: value for name, value in args.to_dict().items() if not _WITHOUT_EFFECT.match(name)}
     if args.lr_scheduler_type == "constant":  # Then no step depends on how many follow, so a run can be extended.
         del settings["max_steps"], settings["num_train_epochs"]
-    return settings
+    return order | {name: value for name, value in settings.items() if name not in order}
 
 
 def save_layout(checkpoint: Path, layout: dict[str, Any]) -> None:
-    """The layout is all that a resumed run must share with its checkpoint."""
     RunFolder(checkpoint, _LAYOUT_FILE).write_manifest(layout)
 
 

@@ -124,7 +124,7 @@ class ViLaMRTrainer(SFTTrainer):
         self.schedule = Schedule(data, args)
         self.add_callback(self.schedule)
         # What a resumed run must share with its checkpoint.
-        self.layout = resuming.settings_with_effect(args) | self.schedule.layout()
+        self.layout = resuming.run_layout(self.schedule.layout(), args)
         seen_once = self.schedule.images_seen_once(args.per_device_train_batch_size)
         self._seen_once = {f"{collator.fingerprint}-{key}" for key in seen_once}
         if not args.plain_captions:

@@ -12,7 +12,7 @@ from ...runs.folder import RunFolder
 
 
 class TrainingFolder(RunFolder):
-    """Its manifest is there from the first step until the model is saved. The settings are in each checkpoint."""
+    """Its manifest only marks a run whose model is not saved yet. Each checkpoint has one with the settings."""
 
     def __init__(self, path: str, overwrite: bool) -> None:
         super().__init__(path, "_unfinished")
@@ -56,4 +56,4 @@ class TrainingFolder(RunFolder):
         if self.overwrite and not is_resumed:
             for checkpoint in resuming.checkpoints(self.path):  # A later resume could pick one.
                 resuming.remove_checkpoint(checkpoint)
-        self.write_manifest({})
+        self.manifest.touch()
