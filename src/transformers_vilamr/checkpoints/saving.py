@@ -51,6 +51,7 @@ def staged(folder: Path) -> Iterator[Path]:
             staging.mkdir(parents=True)
             yield staging
             staging.rename(folder if is_new else folder / _WRITTEN)
+            shutil.rmtree(scratch, ignore_errors=True)
             finish_save(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -29,7 +29,7 @@ from .output import write_rows
 from .pipeline import Pipeline, StepModel
 from .prompts import CurationPrompts
 from .rows import CurationRow
-from .settings import STEPS, Settings, Step, in_order
+from .settings import STEPS, Settings, Step
 from .steps import CALL_FOR, missing_field
 from .summary import CurationSummary
 
@@ -86,7 +86,7 @@ def curate(
         EndpointFatalError: If the endpoint fails as a whole. The replies so far are saved, and so is an earlier output.
     """
     settings = Settings(
-        steps=in_order(steps),
+        steps=(steps,) if isinstance(steps, str) else tuple(steps),
         threshold=threshold,
         verify_with_image=verify_with_image,
         keep_descriptions=keep_descriptions,

@@ -1,15 +1,14 @@
 """The data set's card, with its plot of the scores."""
 
-import hashlib
 import re
 from pathlib import Path
 
 import jinja2
-import xxhash
 from huggingface_hub import DatasetCardData
 lazy from matplotlib.figure import Figure
 
 from ..data.sources import find_source
+from ..media import content_key
 from ..runs.writing import replacing
 from .output import KEPT
 from .settings import Settings
@@ -20,11 +19,13 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$]")
 
 def write_card(folder: Path, summary: CurationSummary, settings: Settings) -> None:
     models = sorted({model for counts in summary.labelled.values() for model in counts})
+    # `datasets` caches a folder by its name and its config, so without a digest there it would load earlier rows.
+    content = f"Content {content_key(folder / KEPT)}"
     metadata = DatasetCardData(
         task_categories=["visual-question-answering"],
         annotations_creators=["machine-generated"] if models else None,
         tags=["vilamr", "model-labelled"] if models else ["vilamr"],
-        configs=[_config(folder)],
+        configs=[{"config_name": "default", "data_files": [{"split": "train", "path": KEPT}], "description": content}],
     )
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), trim_blocks=True)
     environment.filters |= {"text": _text, "number": "{:,}".format}
@@ -36,14 +37,6 @@ def write_card(folder: Path, summary: CurationSummary, settings: Settings) -> No
         (folder / "scores.png").unlink(missing_ok=True)
     with replacing(folder / "README.md") as partial:
         partial.write_text(card + "\n")
-
-
-def _config(folder: Path) -> dict[str, object]:
-    """`datasets` caches a folder by its name and this config, so without the digest it would load earlier rows."""
-    with (folder / KEPT).open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-    data_files = [{"split": "train", "path": KEPT}]
-    return {"config_name": "default", "data_files": data_files, "description": f"Content {digest}"}
 
 
 def _plot(path: Path, counts: list[int], threshold: float | None) -> None:

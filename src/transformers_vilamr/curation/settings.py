@@ -1,7 +1,6 @@
 """What a curation run is asked to do."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Literal, get_args
 
 from ..errors import InputError
@@ -11,14 +10,7 @@ Step = Literal["describe", "rewrite", "verify", "group"]
 STEPS: tuple[Step, ...] = get_args(Step)
 
 
-def in_order(steps: str | Iterable[str]) -> tuple[Step, ...]:
-    asked = [steps] if isinstance(steps, str) else list(steps)
-    if unknown := [step for step in asked if step not in STEPS]:
-        raise InputError(f"'{unknown[0]}' is not a step. Choose from: {', '.join(STEPS)}.")
-    return tuple(step for step in STEPS if step in asked)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(kw_only=True)
 class Settings:
     """See `curate` for the fields."""
 
@@ -33,6 +25,9 @@ class Settings:
     batch_size: int | None
 
     def __post_init__(self) -> None:
+        if unknown := [step for step in self.steps if step not in STEPS]:
+            raise InputError(f"'{unknown[0]}' is not a step. Choose from: {', '.join(STEPS)}.")
+        self.steps = tuple(step for step in STEPS if step in self.steps)
         if not 0 <= self.threshold <= 1:
             raise InputError(f"Scores run from 0 to 1, so `threshold` cannot be {self.threshold}.")
         if self.max_new_tokens < 1 or (self.batch_size is not None and self.batch_size < 1):

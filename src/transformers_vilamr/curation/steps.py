@@ -25,11 +25,8 @@ class Call:
 
 def missing_field(record: Record, settings: Settings) -> Exit | None:
     """This is checked before any call, so that no description is paid for a row that cannot be kept."""
-    if {"rewrite", "verify"} & set(settings.steps):
-        for field in ("question", "answer", "rationale"):
-            if not (record[field] or "").strip():
-                return Exit("dropped", f"no {field}")
-    return None
+    needed = ("question", "answer", "rationale") if {"rewrite", "verify"} & set(settings.steps) else ()
+    return next((Exit("dropped", f"no {field}") for field in needed if not (record[field] or "").strip()), None)
 
 
 def describe(row: CurationRow, settings: Settings) -> Call | None:
@@ -58,7 +55,7 @@ def rewrite(row: CurationRow, settings: Settings) -> Call:
 def verify(row: CurationRow, settings: Settings) -> Call:
     def apply(text: str) -> None:
         scores = replies.read_scores(text)
-        mean = round(statistics.fmean(scores.values()), 9)  # Or 0.5, 0.6 and 0.7 could fall short of 0.6.
+        mean = round(statistics.fmean(scores.values()), 9)  # Otherwise 0.5, 0.6 and 0.7 could fall short of 0.6.
         row.notes["verify"] = {**scores, "mean_score": mean}
         if mean < settings.threshold:
             row.exit = Exit("dropped", "score below the threshold", f"{mean:.3g} < {settings.threshold:g}")
@@ -69,7 +66,7 @@ def verify(row: CurationRow, settings: Settings) -> Call:
 def group(row: CurationRow, settings: Settings) -> Call | None:
     if row.record["pool"]:
         return None
-    if not row.record["question"].strip():  # A caption.
+    if not row.record["question"].strip():  # A row without a question is a caption.
         row.record["pool"] = UNDERSTANDING
         return None
 

@@ -12,7 +12,7 @@ import openai
 from transformers import logging
 
 from ...chat.messages import media_parts
-from ...errors import InputError
+from ...errors import InputError, blaming_input
 from ...runs.journal import ReplyCache
 from ..requests import Completion, Request
 from . import Endpoint, EndpointError, EndpointFatalError, EndpointInternalError, EndpointRowError, read_api_key
@@ -32,7 +32,11 @@ class EndpointClient:
         self._endpoint = endpoint
         self._sampling = sampling_fields(options)
         self._key = read_api_key(endpoint)
-        self._cache = None if endpoint.cache_dir is None else _open_cache(Path(endpoint.cache_dir).expanduser())
+        self._cache = None
+        if endpoint.cache_dir is not None:
+            with blaming_input(f"`cache_dir` '{endpoint.cache_dir}' cannot be made a folder", errors=(OSError,)):
+                (folder := Path(endpoint.cache_dir).expanduser()).mkdir(parents=True, exist_ok=True)
+            self._cache = ReplyCache(folder)
         self._reads_media: dict[str, bool] = {}
         self._probe_lock = threading.Lock()
         self._openai = openai.OpenAI(
@@ -124,14 +128,6 @@ class EndpointClient:
                 return prompt_tokens > bare
         logger.warning_once(f"The endpoint gave no token count, so it may be ignoring the {kind} unnoticed.")
         return True
-
-
-def _open_cache(folder: Path) -> ReplyCache:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"`cache_dir` '{folder}' cannot be made a folder: {error.strerror}.") from error
-    return ReplyCache(folder)
 
 
 def _forbid_retry_without_credit(response: httpx2.Response) -> None:
