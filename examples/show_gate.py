@@ -5,27 +5,47 @@ Show where a ViLaMR leans on each of its towers.
 """
 
 import argparse
-import math
+import inspect
 
 import torch
 from matplotlib.figure import Figure
-from transformers import AutoModel, AutoProcessor
+from PIL import Image
+from transformers import AutoModel, AutoProcessor, BaseImageProcessor, PreTrainedModel
 
 import transformers_vilamr as vilamr
 from transformers_vilamr.media import load_image
 
 
 @torch.no_grad()
-def conv_maps(model: vilamr.ViLaMRForConditionalGeneration, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
-    """For each token of one view, from 0 (all ViT) to 1 (all ConvNeXt)."""
-    connector = model.model.connector
-    vision, conv = connector.project(model.model.get_tower_features(pixel_values))
-    gate = connector.conv_share(vision, conv)
+def project_whole_view(
+    model: PreTrainedModel, processor: BaseImageProcessor, image: Image.Image
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The view of the whole image as the towers get it, and its (rows, columns, hidden) of ViT, conv and gate."""
+    base = model.model
+    if isinstance(base, vilamr.ViLaMRModel):
+        connector, token_size = base.connector, model.config.vision_config.patch_size * model.config.spatial_merge_size
+        pixel_values = processor(image, max_tiles=1, return_tensors="pt")["pixel_values"]
+        view, features = pixel_values[0, :3], base.get_tower_features(pixel_values)
+    else:
+        connector, token_size = base.conv_gate, model.config.token_size
+        inputs = processor(image, return_tensors="pt")
+        inputs = {
+            name: inputs[name] for name in inspect.signature(base.get_image_features).parameters if name in inputs
+        }
+        *_, view = base.split_views(**inputs)  # Tiles come before the whole view.
+        features = torch.cat(list(base.get_tower_features(**inputs).pooler_output))
+    rows, columns = (side // token_size for side in view.shape[1:])
+    vision, conv = (
+        tokens.flatten(0, -2)[-rows * columns :].unflatten(0, (rows, columns)) for tokens in connector.project(features)
+    )
+    return view, vision, conv, connector.conv_share(vision, conv)
+
+
+def conv_maps(vision: torch.Tensor, conv: torch.Tensor, gate: torch.Tensor) -> dict[str, torch.Tensor]:
+    """For each token, from 0 (all ViT) to 1 (all ConvNeXt)."""
     # An open gate lets nothing through if the conv projection is near zero, as a new graft's is.
     from_vision, from_conv = ((1 - gate) * vision).norm(dim=-1), (gate * conv).norm(dim=-1)
-    maps = {"Gate": gate.mean(-1), "ConvNeXt's share of the token": from_conv / (from_vision + from_conv)}
-    side = math.isqrt(vision.shape[1])
-    return {name: values.view(side, side) for name, values in maps.items()}
+    return {"Gate": gate.mean(-1), "ConvNeXt's share of the token": from_conv / (from_vision + from_conv)}
 
 
 def main() -> None:
@@ -37,14 +57,17 @@ def main() -> None:
 
     model = AutoModel.from_pretrained(arguments.model, dtype=torch.float32)
     images = AutoProcessor.from_pretrained(arguments.model).image_processor
-    pixel_values = images(load_image(arguments.image), max_tiles=1, return_tensors="pt")["pixel_values"]
+    view, vision, conv, gate = project_whole_view(model, images, load_image(arguments.image))
     # Drawn as the towers get it, padded or stretched, so that the cells line up.
-    seen = pixel_values[0].permute(1, 2, 0) * torch.tensor(images.image_std) + torch.tensor(images.image_mean)
+    seen = view.permute(1, 2, 0)
+    if images.do_normalize:
+        seen = seen * torch.tensor(images.image_std) + torch.tensor(images.image_mean)
+    extent = (0, view.shape[2], 0, view.shape[1])
 
     figure = Figure(figsize=(11, 4.6), layout="constrained")
-    for axes, (name, values) in zip(figure.subplots(1, 2), conv_maps(model, pixel_values).items(), strict=True):
-        axes.imshow(seen.clamp(0, 1), extent=(0, 1, 0, 1))
-        overlay = axes.imshow(values, extent=(0, 1, 0, 1), alpha=0.6, cmap="coolwarm")
+    for axes, (name, values) in zip(figure.subplots(1, 2), conv_maps(vision, conv, gate).items(), strict=True):
+        axes.imshow(seen.clamp(0, 1), extent=extent)
+        overlay = axes.imshow(values, extent=extent, alpha=0.6, cmap="coolwarm")
         axes.set(title=name, xticks=[], yticks=[])
         figure.colorbar(overlay, label="0 is all ViT, 1 is all ConvNeXt")
         print(f"{name}: {values.mean():.3f} on average, from {values.min():.3f} to {values.max():.3f}")

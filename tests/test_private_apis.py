@@ -23,7 +23,7 @@ USED = [
     *("_attn_implementation", "_compiled_call_impl", "_convert_str_dict", "_fingerprint", "_from_model_config"),
     *("_get_control_tokens", "_get_default_generation_params", "_get_source", "_linear_pointwise", "_modules"),
     *("_no_split_modules", "_non_persistent_buffers_set", "_reorder_linear_weight", "_resolve_chat_template"),
-    "_VALID_DICT_FIELDS",
+    *("_can_set_experts_implementation", "_VALID_DICT_FIELDS"),
 ]
 
 
@@ -55,7 +55,7 @@ def test_a_private_method_that_we_override_takes_the_same_arguments(ours):
     [
         (SFTTrainer, "_get_dataloader _get_train_sampler _run_epoch _save _save_checkpoint _save_rng_state"),
         (SFTTrainer, "_push_from_checkpoint"),
-        (PreTrainedModel, "_init_weights _upload_modified_files"),
+        (PreTrainedModel, "_can_set_experts_implementation _init_weights _upload_modified_files"),
         (GenerationMixin, "_prepare_multimodal_encoder_kwargs_for_generation"),
     ],
 )

@@ -57,6 +57,12 @@ def image(seed=0, size=(40, 30)):
     return Image.fromarray(blocks).resize(size, Image.Resampling.NEAREST)
 
 
+def as_imagenet_input(picture, shape):
+    """What a ConvNeXt that was trained on ImageNet expects of this picture at this (height, width)."""
+    pixels = torch.tensor(np.asarray(picture.resize(tuple(shape)[::-1]))) / 255
+    return ((pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])).permute(2, 0, 1)
+
+
 def byte_level_tokenizer(special_tokens=("<|im_start|>", "<|im_end|>"), **kwargs):
     """BPE as in GPT-2 and Qwen. It adds no BOS, and pads with its EOS."""
     backend = Tokenizer(models.BPE())

@@ -15,6 +15,7 @@ import transformers as hf
 import trl
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+import transformers_vilamr as vilamr
 from tests import tiny
 
 TEXT = tiny.TEXT_SHAPE | {"head_dim": 8, "max_position_embeddings": 4096}
@@ -208,6 +209,48 @@ def smolvlm2(template="smolvlm"):
     return config, processor
 
 
+def glm4v(model_type, **text):
+    marks = {"image_token_id": "<|image|>", "video_token_id": "<|video|>"}
+    marks |= {f"{kind}_start_token_id": f"<|begin_of_{kind}|>" for kind in ("image", "video")}
+    marks |= {f"{kind}_end_token_id": f"<|end_of_{kind}|>" for kind in ("image", "video")}
+    tokenizer = byte_tokenizer(["<|im_start|>", *marks.values()])
+    pixels = hf.Glm4vImageProcessor(size={"shortest_edge": 2 * 56 * 56, "longest_edge": 2 * 112 * 112})
+    template = chatml_template("<|begin_of_image|><|image|><|end_of_image|>")
+    processor = hf.Glm4vProcessor(pixels, tokenizer, hf.Glm4vVideoProcessor(), chat_template=template)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+    config = hf.AutoConfig.for_model(
+        model_type,
+        text_config=text_config(processor, rope_parameters=rope, **text),
+        vision_config={"depth": 2, "num_heads": 2, "hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 32},
+        **{name: tokenizer.convert_tokens_to_ids(token) for name, token in marks.items()},
+    )
+    return config, processor
+
+
+def exaone4_5():
+    template = chatml_template("<|vision_start|><|image_pad|><|vision_end|>")
+    processor, ids = qwen_parts(hf.Exaone4_5_Processor, hf.Qwen2VLVideoProcessor, template)
+    vit = {"depth": 2, "num_heads": 2, "num_key_value_heads": 2, "patch_size": 16, "hidden_size": 16}
+    vit |= {"intermediate_size": 24, "out_hidden_size": 32, "window_size": 64, "fullatt_block_indexes": [1]}
+    text = text_config(processor, model_type="exaone4", **SLIDING)
+    return hf.Exaone4_5_Config(text_config=text, vision_config=vit, **ids), processor
+
+
+def mistral3():
+    tokenizer = byte_tokenizer(["<|im_start|>", "[IMG]", "[IMG_BREAK]", "[IMG_END]"])
+    pixels = hf.PixtralImageProcessor(size={"longest_edge": 112}, patch_size=14)
+    processor = hf.PixtralProcessor(
+        pixels, tokenizer, patch_size=14, spatial_merge_size=2, chat_template=chatml_template("[IMG]")
+    )
+    config = hf.Mistral3Config(
+        text_config=text_config(processor, model_type="mistral", sliding_window=None),
+        vision_config=VIT | {"model_type": "pixtral", "head_dim": 8, "image_size": 112, "patch_size": 14},
+        image_token_index=processor.image_token_id,
+        tie_word_embeddings=False,
+    )
+    return config, processor
+
+
 def _qwen_family(model_type, template, **parts):
     return {model_type: functools.partial(qwen, model_type, template=template, **parts)}
 
@@ -229,11 +272,21 @@ FAMILIES = {
     "lfm3_vl": lfm3_vl,
     "smolvlm": smolvlm2,
 }
+# The other donors of grafts. Their decoders are of kinds that the families above have too.
+MORE_DONORS = {
+    **_qwen_family("qwen4_exp", "qwen3_5_nothink", text=QWEN4 | SHARED_EXPERT),
+    "glm4v": functools.partial(glm4v, "glm4v"),
+    "glm4v_moe": functools.partial(
+        glm4v, "glm4v_moe", n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=16
+    ),
+    "exaone4_5": exaone4_5,
+    "mistral3": mistral3,
+}
 
 
 @functools.cache
 def _build(model_type, **options):
-    config, processor = FAMILIES[model_type](**options)
+    config, processor = (FAMILIES | MORE_DONORS)[model_type](**options)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = hf.AutoModelForImageTextToText.from_config(config).eval()
@@ -261,3 +314,12 @@ def _saved(model_type, **options):
 def folder(model_type, **options):
     """The folder of the saved model and processor. Tests share it, so they must not write to it."""
     return _saved(model_type, **options).name
+
+
+def tuned_graft(model_type, conv_tower):
+    """A graft on the CPU whose conv branch is not zero, as after tuning, and its processor."""
+    model, processor = vilamr.graft(folder(model_type), conv_tower, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.cpu().model.conv_gate.parameters():
+        torch.nn.init.normal_(weight, std=0.01, generator=generator)
+    return model, processor

@@ -28,6 +28,7 @@ lazy from .model.configuration_vilamr import ViLaMRConfig
 lazy from .model.image_processing_vilamr import ViLaMRImageProcessor
 lazy from .model.modeling_vilamr import ViLaMRForConditionalGeneration, ViLaMRModel
 lazy from .model.processing_vilamr import ViLaMRProcessor
+lazy from .registration import graft_classes
 lazy from .training.configuration import ViLaMRTrainingConfig
 lazy from .training.order.curriculum import CurriculumSampler
 lazy from .training.trainer import ViLaMRTrainer
@@ -61,6 +62,7 @@ __all__ = [
     "extract_choice",
     "generate",
     "graft",
+    "graft_classes",
     "load_benchmark",
     "load_examples",
     "load_source",

@@ -1,6 +1,7 @@
 import pytest
 import timm
 import torch
+from torchvision.transforms.functional import normalize
 from transformers import AutoModel, AutoModelForCausalLM, AutoProcessor
 
 import transformers_vilamr as vilamr
@@ -41,7 +42,9 @@ def test_tower_features_are_the_pretrained_ones(parts, tmp_path, family):
     source = AutoModel.from_pretrained(folder)
     vit = getattr(source, "vision_model", source)(pixel_values, output_hidden_states=True).hidden_states[-2]
     convnext = timm.create_model(f"local-dir:{parts.conv_tower}", pretrained=True)
-    enlarged = torch.nn.functional.interpolate(pixel_values, size=64, mode="bicubic")
+    statistics = {name: convnext.pretrained_cfg[name] for name in ("mean", "std")}
+    own = processor.image_processor(tiny.image(), do_normalize=False, return_tensors="pt").pixel_values
+    enlarged = torch.nn.functional.interpolate(normalize(own, **statistics), size=64, mode="bicubic")
     [conv] = convnext.forward_intermediates(enlarged, indices=[2], intermediates_only=True)
 
     expected = torch.cat([vit[:, -16:], conv.flatten(2).transpose(1, 2)], dim=-1)

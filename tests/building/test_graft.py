@@ -1,9 +1,12 @@
+import json
+import shutil
+
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import transformers_vilamr as vilamr
-from tests import tiny
+from tests import tiny, tiny_families
 from transformers_vilamr.runtime.devices import default_device
 
 SIZES = [(40, 30), (31, 97), (101, 50), (64, 64), (200, 3)]
@@ -27,7 +30,7 @@ def images():
 
 
 @pytest.mark.equivalence
-@pytest.mark.parametrize("options", [{}, {"use_gate": False}, {"conv_feature_norm": False}])
+@pytest.mark.parametrize("options", [{}, {"use_gate": False}, {"conv_feature_norm": False}, {"conv_image_size": 96}])
 def test_smolvlm_graft_equals_its_donor(parts, options):
     model, processor = vilamr.graft(parts.smolvlm, parts.conv_tower, dtype=torch.float32, **options)
     assert_equals_donor(parts.smolvlm, model, processor, images(), do_image_splitting=False)
@@ -76,7 +79,7 @@ def test_gradients_reach_the_zeroed_conv_projection(grafted):
 
 
 def test_unsupported_donor_gets_the_supported_ones(parts):
-    with pytest.raises(ValueError, match=r"'llama' model.*SmolVLM.*LLaVA-1\.5"):
+    with pytest.raises(ValueError, match=r"'llama' model.*SmolVLM.*LLaVA-1\.5.*Qwen3\.5.*Gemma 4.*`vilamr train`"):
         vilamr.graft(parts.language_model, parts.conv_tower)
 
 
@@ -86,6 +89,9 @@ def test_unsupported_donor_gets_the_supported_ones(parts):
         ({"num_prefix_token": 4}, "Did you mean `num_prefix_tokens`"),
         ({"spatial_merge_size": 1}, "The donor decides"),
         ({"max_tiles": 100}, "between 1 and 36"),
+        ({"conv_image_size": 1000}, "at most 8 times"),
+        ({"conv_stack_size": 0}, "at least 1"),
+        ({"conv_mean": None}, "or none of them"),
     ],
 )
 def test_bad_option_is_refused(parts, option, message):
@@ -96,3 +102,31 @@ def test_bad_option_is_refused(parts, option, message):
 def test_a_conv_tower_outside_timms_format_is_refused(parts):
     with pytest.raises(ValueError, match="not in timm's format"):
         vilamr.graft(parts.smolvlm, parts.vision_tower)
+
+
+@pytest.mark.parametrize("option", [{"num_prefix_tokens": 4}, {"max_tiles": 4}, {"conv_image_size": 512}])
+def test_a_subclassed_donor_refuses_options_of_the_papers_form(parts, option):
+    with pytest.raises(ValueError, match=f"`{next(iter(option))}` applies only to grafts of SmolVLM and LLaVA"):
+        vilamr.graft(tiny_families.folder("qwen3_5"), parts.conv_tower, **option)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"quantization_config": {"quant_method": "fp8"}}, "is quantised"),
+        ({"vision_config": None}, "no image encoder"),
+        ({"model_type": "vilamr_gemma4"}, "has a conv tower already"),
+    ],
+)
+def test_a_donor_that_cannot_take_a_conv_tower_is_refused(parts, tmp_path, fields, message):
+    path = shutil.copytree(tiny_families.folder("gemma4"), tmp_path / "donor") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    with pytest.raises(ValueError, match=message):
+        vilamr.graft(path.parent, parts.conv_tower)
+
+
+def test_a_graft_takes_over_its_donors_weights_without_a_copy(parts, monkeypatch):
+    donor, _ = tiny_families.build("qwen3_5_moe")
+    monkeypatch.setattr("transformers_vilamr.building.graft.load_complete", lambda *_, **__: donor)
+    model, _ = vilamr.graft(tiny_families.folder("qwen3_5_moe"), parts.conv_tower)
+    assert all(model.get_parameter(name).data_ptr() == weight.data_ptr() for name, weight in donor.named_parameters())

@@ -77,6 +77,28 @@ def test_an_interrupted_run_ends_as_an_unbroken_one_on_the_base_that_it_stored(f
     assert base == {path: path.read_bytes() for path in Path("interrupted/base").iterdir()}
 
 
+def built_again(folder):
+    """What a script that grafts the same donor gets today: the stored weights, and the conv tower's own pixels."""
+    statistics = {"pixel_mean": [0.5] * 3, "pixel_std": [0.5] * 3, "conv_mean": [0.4] * 3, "conv_std": [0.2] * 3}
+    model = AutoModel.from_pretrained(folder, conv_stack_size=1, **statistics)
+    model.name_or_path = ""
+    return model, AutoProcessor.from_pretrained(folder)
+
+
+def test_a_script_that_grafts_again_resumes_with_the_pixels_that_its_run_began_with(monkeypatch):
+    monkeypatch.setattr("transformers_vilamr.training.recipes.run.load_pretrained", lambda *_, **__: again)
+    again = built_again("interrupted/base")
+    assert run_recipe(Path("recipe.yaml"), [])._initial_global_step == 2
+    for name in ("interrupted", "interrupted/adapter"):
+        assert_has_logits(*load_pretrained(name, dtype="float32"), "unbroken", atol=1e-3)
+
+
+def test_the_conv_towers_pixels_alter_the_fingerprint_only_once_a_graft_is_tuned():
+    for name, is_same in (("tuned/base", True), ("tuned", False)):
+        stored = model_settings(AutoModel.from_pretrained(name), AutoProcessor.from_pretrained(name))
+        assert (model_settings(*built_again(name))["config_digest"] == stored["config_digest"]) == is_same
+
+
 def test_an_evaluation_resumes_and_compares():
     model = load_pretrained("assembled", dtype="float32")
     predictions = shutil.copytree("evaluation", Path("resumed")) / "predictions.jsonl"

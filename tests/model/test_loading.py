@@ -28,7 +28,9 @@ torch.save(tensors, "loaded.pt")
 
 def run_python(folder, *scripts):
     environment = {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(folder / "modules")}
-    environment["PYTHONPATH"] = str(Path(tiny.__file__).parents[1])
+    environment["PYTHONPATH"] = os.pathsep.join(
+        [str(Path(tiny.__file__).parents[1]), str(Path(vilamr.__file__).parents[1])]
+    )
     command = [sys.executable, "-c", "\n".join(map(textwrap.dedent, scripts))]
     result = subprocess.run(
         command, cwd=folder, env=os.environ | environment, stdin=subprocess.DEVNULL, capture_output=True, text=True

@@ -12,10 +12,12 @@ def test_default_config_is_the_papers_model():
     with torch.device("meta"):
         model = vilamr.ViLaMRModel(config)
         pixel_values = torch.empty(1, 3, 336, 336)
+        conv_inputs = []
+        model.conv_tower.stem.register_forward_pre_hook(lambda _, inputs: conv_inputs.extend(inputs))
         vision, conv = model.get_tower_features(pixel_values).split(model.connector.feature_sizes, dim=-1)
         [embeddings] = model.get_image_features(pixel_values).pooler_output
     assert (vision.shape, conv.shape) == ((1, 576, 1024), (1, 576, 1536))
-    assert model.conv_tower.image_size == 384
+    assert conv_inputs[0].shape == (1, 3, 384, 384)
     assert embeddings.shape == (600, 5120)
     assert config.image_seq_length == 600
     assert round(model.language_model.num_parameters() / 1e9) == 13

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModel, AutoProcessor
 
 import transformers_vilamr as vilamr
-from tests import tiny
+from tests import tiny, tiny_families
 from tests.stock_tools.tuning import assert_other_logits, assert_same_logits, reply
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -61,3 +61,13 @@ def test_a_new_grafts_gate_is_half_open_and_its_conv_tower_adds_nothing(run_exam
         "ConvNeXt's share of the token: 0.000 on average, from 0.000 to 0.000",
     ]
     assert (tmp_path / "gate.png").is_file()
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "internvl"])
+def test_the_gate_of_a_subclassed_graft_is_drawn(run_example, parts, tmp_path, capsys, model_type):
+    tiny.image(0, (200, 100)).save(tmp_path / "image.png")
+    grafted = vilamr.graft(tiny_families.folder(model_type), parts.conv_tower)
+    run_example("show_gate.py", tiny.save(tmp_path / "graft", *grafted), "image.png")
+    output = capsys.readouterr().out
+    assert "Gate: 0.500 on average" in output and "token: 0.000 on average" in output
+    assert (tmp_path / "gate.png").stat().st_size

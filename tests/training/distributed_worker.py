@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForImageTextToText, AutoProcessor, set_seed
 
 import transformers_vilamr as vilamr
-from tests import tiny
+from tests import tiny, tiny_families
 from tests.training.runs import active_lora, make_trainer, pooled_rows, record_batches
 from transformers_vilamr.evaluation.scoring.rows import score_row
 from transformers_vilamr.training import accuracy
@@ -56,6 +56,7 @@ SCENARIOS = {
     # It is not packed, and it generates through Transformers' own `generate`.
     "lora_sliding_window": Scenario("sliding", lora=True, fsdp_environment={"FSDP_ACTIVATION_CHECKPOINTING": "true"}),
     "lora_qwen_with_towers": Scenario("qwen3_vl", lora=True, settings={"freeze_towers": False}),
+    "lora_grafted_qwen": Scenario("grafted_qwen", lora=True),
     "lora_bfloat16": Scenario("bfloat16", lora=True, settings={"bf16": True}),
 }
 EVAL_ROWS = [
@@ -74,12 +75,15 @@ def save_parts(root):
     tiny.conv_tower(root / "conv")
     tiny.smolvlm(root / "smolvlm")
     tiny.qwen_vl(root / "qwen3_vl", "qwen3_vl")
+    tiny.save(root / "qwen3_5", *tiny_families.build("qwen3_5"))
 
 
 def build(name, parts):
     set_seed(0)
     if name == "qwen3_vl":
         return AutoModelForImageTextToText.from_pretrained(parts / name), AutoProcessor.from_pretrained(parts / name)
+    if name == "grafted_qwen":
+        return vilamr.graft(parts / "qwen3_5", parts / "conv", dtype=torch.float32)
     if name == "grafted":
         return vilamr.graft(parts / "smolvlm", parts / "conv", dtype=torch.float32)
     language_model, dtype = ("tied", torch.bfloat16) if name == "bfloat16" else (name, torch.float32)

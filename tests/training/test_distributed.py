@@ -117,7 +117,7 @@ def rows_by_step(reports, accumulation):
 
 def assert_sharded_as_planned(report, scenario):
     whole = {key for key, is_sharded in report["is_sharded"].items() if not is_sharded}
-    towers = {key for key in report["is_sharded"] if "_tower." in key}
+    towers = {key for key in report["is_sharded"] if "_tower." in key or ".visual." in key}
     assert whole == (towers if scenario.settings.get("freeze_towers", True) else set())
 
 

@@ -16,7 +16,7 @@ from ..model.modeling_vilamr import ViLaMRForConditionalGeneration
 from ..model.processing_vilamr import ViLaMRProcessor
 from ..model.vision_configs import cut_at_feature_layer
 from ..runtime.devices import default_device, default_dtype
-from .parts import check_config_options, join_parts, load_conv_tower
+from .parts import check_config_options, conv_scale, join_parts, load_conv_tower
 from .templates import template_with_images
 
 _IMAGE_TOKEN = "<image>"
@@ -75,18 +75,18 @@ def assemble(
         "lm_head_bias": lm.get_output_embeddings().bias is not None,
         "source_models": {part: os.fspath(name) for part, name in names.items()},
     }
-    config = ViLaMRConfig(
-        vision_config=vision_config, text_config=lm.config, **(fields | conv.config_fields | config_options)
-    )
-    model = join_parts(config, vit, conv, lm.base_model, lm.get_output_embeddings(), generation_config)
-    _check_same_text_logits(model, lm)
-
+    fields |= conv.config_fields(source_processor.image_mean, source_processor.image_std)
+    text_config = copy.deepcopy(lm.config)  # A config resets the attention of the configs inside it.
+    config = ViLaMRConfig(vision_config=vision_config, text_config=text_config, **(fields | config_options))
     image_processor = ViLaMRImageProcessor(
         size={"height": config.image_size, "width": config.image_size},
         image_mean=source_processor.image_mean,
         image_std=source_processor.image_std,
         max_tiles=max_tiles,
+        conv_scale=conv_scale(config),
     )
+    model = join_parts(config, vit, conv, lm.base_model, lm.get_output_embeddings(), generation_config)
+    _check_same_text_logits(model, lm)
     return model, ViLaMRProcessor(
         image_processor, tokenizer, template_with_images(tokenizer), image_seq_length=config.image_seq_length
     )

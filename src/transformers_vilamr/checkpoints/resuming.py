@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
+from transformers.utils import CONFIG_NAME
 
 from ..errors import InputError
+from ..model.configuration_vilamr import PIXEL_STATISTICS
 from ..runs.folder import RunFolder
+from .loading import BASE_FOLDER
 from .saving import explaining_write_errors
 
 _LAYOUT_FILE = "run_layout.json"
@@ -87,6 +90,27 @@ def check_layout(checkpoint: Path, layout: dict[str, Any]) -> None:
     saved = folder.read_manifest()
     # An earlier release, or a run from Python in place of a recipe, recorded fewer settings.
     folder.check_is_same_run(saved, {name: value for name, value in layout.items() if name in saved})
+
+
+def adopt_conv_input(checkpoint: Path, model: PreTrainedModel) -> bool:
+    """
+    If the run began with the ViT's pixels in its conv tower, as in the first release, make the model go on so.
+
+    A script that grafts or assembles its model again would otherwise change them midway. Returns whether it did.
+    """
+    stored = [path for folder in (checkpoint, checkpoint.parent / BASE_FOLDER) for path in folder.glob(CONFIG_NAME)]
+    if model.name_or_path or not getattr(model.config, "conv_mean", None) or not stored:
+        return False
+    if json.loads(stored[0].read_bytes()).get("conv_mean"):
+        return False
+    if getattr(model.config, "conv_image_size", None):
+        raise InputError(
+            f"`conv_image_size` meant something else when '{checkpoint}' was saved. To resume, load the model from "
+            f"'{stored[0].parent}' in place of building it again."
+        )
+    model.config.update(dict.fromkeys(PIXEL_STATISTICS))
+    model.base_model.conv_tower.statistics.clear()
+    return True
 
 
 def _is_finished(checkpoint: Path) -> bool:

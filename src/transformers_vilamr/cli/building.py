@@ -17,13 +17,15 @@ ConvTower = Annotated[str, option("Hub id or folder of a timm ConvNeXt.")]
 MaxTiles = Annotated[int, option("From 4 to 36, images are also cut into tiles.", min=1)]
 Dtype = Annotated[DtypeName | None, option("Defaults to the source's, or to float32 where that is faster.")]
 PrefixTokens = Annotated[int, option("Learned tokens in front of each image.", min=0)]
+ConvImageSize = Annotated[int | None, option("The side at which the conv tower sees the image.", min=1)]
 Gate = Annotated[bool, option("Mix the towers with a gate, or take their mean.")]
 
 
 def graft(
     output: Output,
-    donor: Annotated[str, typer.Argument(help="A SmolVLM or a LLaVA-1.5.")] = DEFAULT_DONOR,
+    donor: Annotated[str, typer.Argument(help="A Qwen, Gemma, InternVL, LFM, SmolVLM or other VLM.")] = DEFAULT_DONOR,
     conv_tower: ConvTower = DEFAULT_CONV_TOWER,
+    conv_image_size: ConvImageSize = None,
     max_tiles: MaxTiles = 1,
     num_prefix_tokens: PrefixTokens = 0,
     gate: Gate = True,
@@ -32,6 +34,7 @@ def graft(
     """Make a ViLaMR that starts out equal to a trained model."""
     check_is_free(output)
     options = given(num_prefix_tokens=num_prefix_tokens, use_gate=gate, max_tiles=max_tiles)
+    options |= given(conv_image_size=conv_image_size)
     save_whole(output, *grafting.graft(donor, conv_tower, dtype=dtype, **options))
     typer.echo(f"Saved to {output}.")
 
@@ -42,6 +45,7 @@ def assemble(
     vision_tower: Annotated[str, option("Hub id or folder of a CLIP, SigLIP or DINOv2.")],
     conv_tower: ConvTower = DEFAULT_CONV_TOWER,
     image_size: Annotated[int | None, option("Defaults to the ViT's own.", min=1)] = None,
+    conv_image_size: ConvImageSize = None,
     spatial_merge_size: Annotated[int, option("Side of the block that becomes one token.", min=1)] = 1,
     conv_feature_norm: Annotated[bool, option("Standardise each channel of the conv features.")] = False,
     max_tiles: MaxTiles = 1,
@@ -52,6 +56,7 @@ def assemble(
     """Make a ViLaMR from three parts, as the paper does. It needs Stage I before it can see."""
     check_is_free(output)
     options = given(num_prefix_tokens=num_prefix_tokens, use_gate=gate, max_tiles=max_tiles)
+    options |= given(conv_image_size=conv_image_size)
     options |= given(image_size=image_size, spatial_merge_size=spatial_merge_size, conv_feature_norm=conv_feature_norm)
     save_whole(output, *assembling.assemble(language_model, vision_tower, conv_tower, dtype=dtype, **options))
     typer.echo(f"Saved to {output}.")

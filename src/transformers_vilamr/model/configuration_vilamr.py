@@ -1,5 +1,6 @@
 """ViLaMR model configuration."""
 
+import dataclasses
 import os
 from typing import Any, cast
 
@@ -10,9 +11,44 @@ from transformers.configuration_utils import SubConfigSpec
 from .errors import InputError
 from .remote_code import MODEL_AUTO_MAP, InstalledCodeMixin, write_auto_module
 
+# How the ViT's pixels are normalised, and how the conv tower's should be.
+PIXEL_STATISTICS = ("pixel_mean", "pixel_std", "conv_mean", "conv_std")
+
+
+@dataclasses.dataclass(init=False, repr=False, eq=False, kw_only=True)
+class ConvBranchConfigMixin(InstalledCodeMixin):
+    """The fields that the paper's form and the grafts by subclass share. `ViLaMRConfig` describes them."""
+
+    conv_architecture: str = "convnext_xxlarge"
+    conv_model_args: dict | None = None
+    conv_num_stages: int = 3
+    conv_stack_size: int | None = None
+    pixel_mean: list[float] | None = None
+    pixel_std: list[float] | None = None
+    conv_mean: list[float] | None = None
+    conv_std: list[float] | None = None
+    use_gate: bool = True
+    source_models: dict | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        super().__post_init__(**kwargs)  # type: ignore[misc]
+        self.auto_map = dict(MODEL_AUTO_MAP)
+        if not 1 <= self.conv_num_stages <= 4:
+            raise InputError(f"A ConvNeXt has 4 stages, so `conv_num_stages` cannot be {self.conv_num_stages}.")
+        if self.conv_stack_size is not None and self.conv_stack_size < 1:
+            raise InputError(f"`conv_stack_size` must be at least 1, but is {self.conv_stack_size}.")
+        if len({getattr(self, name) is None for name in PIXEL_STATISTICS}) > 1:
+            raise InputError("Give all of `pixel_mean`, `pixel_std`, `conv_mean` and `conv_std`, or none of them.")
+
+    def save_pretrained(
+        self: Any, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any
+    ) -> None:
+        write_auto_module(save_directory, self.model_type)
+        super().save_pretrained(os.fspath(save_directory), push_to_hub=push_to_hub, **kwargs)  # type: ignore[misc]
+
 
 @strict
-class ViLaMRConfig(InstalledCodeMixin, PreTrainedConfig):
+class ViLaMRConfig(ConvBranchConfigMixin, PreTrainedConfig):
     r"""
     Configuration of a ViLaMR. The defaults are the paper's 13B model: CLIP ViT-L/14, ConvNeXt-XXL and Vicuna-13B.
 
@@ -33,6 +69,12 @@ class ViLaMRConfig(InstalledCodeMixin, PreTrainedConfig):
             How many stages of the ConvNeXt are kept. The last one gives the features.
         conv_image_size (`int`, *optional*):
             Side of the square that the ConvNeXt sees. Defaults to the size at which its grid equals the ViT's.
+        conv_stack_size (`int`, *optional*, defaults to 1):
+            Side of the block of ConvNeXt cells under one cell of the grid. Their channels are stacked, not averaged.
+        pixel_mean, pixel_std (`list[float]`, *optional*):
+            How the image processor normalises `pixel_values`.
+        conv_mean, conv_std (`list[float]`, *optional*):
+            The normalisation that the ConvNeXt was trained with. Without it, it gets `pixel_values` as they are.
         conv_feature_norm (`bool`, *optional*, defaults to `False`):
             Whether the connector standardises each channel of the conv features over the cells of a view.
         spatial_merge_size (`int`, *optional*, defaults to 1):
@@ -87,26 +129,20 @@ class ViLaMRConfig(InstalledCodeMixin, PreTrainedConfig):
     text_config: dict | PreTrainedConfig | None = None
     image_size: int | None = None
     vision_final_norm: bool = False
-    conv_architecture: str = "convnext_xxlarge"
-    conv_model_args: dict | None = None
-    conv_num_stages: int = 3
     conv_image_size: int | None = None
     conv_feature_norm: bool = False
     spatial_merge_size: int = 1
     num_prefix_tokens: int = 24
-    use_gate: bool = True
     connector_hidden_act: str = "silu"
     image_token_id: int = 32000
     lm_head_bias: bool = False
     initializer_range: float = 0.02
-    source_models: dict | None = None
     tie_word_embeddings: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
         self.tie_word_embeddings = getattr(self.text_config, "tie_word_embeddings", False)
         self.image_size = self.image_size or cast(PreTrainedConfig, self.vision_config).image_size
-        self.auto_map = dict(MODEL_AUTO_MAP)
 
         if self.spatial_merge_size < 1 or self.grid_size % self.spatial_merge_size:
             raise InputError(
@@ -115,8 +151,6 @@ class ViLaMRConfig(InstalledCodeMixin, PreTrainedConfig):
             )
         if self.num_prefix_tokens < 0:
             raise InputError(f"`num_prefix_tokens` cannot be negative, but is {self.num_prefix_tokens}.")
-        if not 1 <= self.conv_num_stages <= 4:
-            raise InputError(f"A ConvNeXt has 4 stages, so `conv_num_stages` cannot be {self.conv_num_stages}.")
 
     @property
     def grid_size(self) -> int:
@@ -127,7 +161,3 @@ class ViLaMRConfig(InstalledCodeMixin, PreTrainedConfig):
     def image_seq_length(self) -> int:
         """Tokens that one view of an image takes, the prefix included."""
         return self.num_prefix_tokens + (self.grid_size // self.spatial_merge_size) ** 2
-
-    def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
-        write_auto_module(save_directory)
-        super().save_pretrained(os.fspath(save_directory), push_to_hub=push_to_hub, **kwargs)

@@ -1,6 +1,7 @@
 """Image processor for ViLaMR."""
 
 import base64
+import functools
 import math
 import os
 import re
@@ -8,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 from PIL import Image
+from torch.nn import functional as F
 from transformers import BatchFeature
 from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD, PILImageResampling, SizeDict
@@ -20,6 +22,7 @@ from .remote_code import IMAGE_PROCESSOR_AUTO_MAP, InstalledCodeMixin, write_aut
 
 # SmolVLM has position tokens for a grid of 6 by 6.
 MAX_TILES = 36
+MAX_CONV_SCALE = 8
 # Padding a thin image to a square takes memory quadratic in its length, so longer images are shrunk first.
 _LONGEST_SQUARED_EDGE = 8192
 _BASE64_IMAGE = re.compile(r"(data:image/[^,]+,)?[A-Za-z0-9+/\s]{40,}=*\s*")
@@ -33,15 +36,23 @@ class ViLaMRImageProcessorKwargs(ImagesKwargs, total=False):  # type: ignore[cal
         With 4 or more, the image is also cut into at most this many tiles, which come before the whole view.
     prescale_edge (`int`, *optional*):
         Without tiles, scale the longest edge to this length before anything else, as SmolVLM does.
+    conv_scale (`int`, *optional*, defaults to 1):
+        With 2 or more, each view is made again from the original image, this many times as large, for the conv tower.
     """
 
     fit: Literal["pad", "crop", "stretch"]
     max_tiles: int
     prescale_edge: int | None
+    conv_scale: int | None
 
 
 class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
-    """Turns images into square views. Both towers read the same `pixel_values`."""
+    """
+    Turns images into square views, which both towers read from `pixel_values`.
+
+    A larger view for the conv tower is folded into further channels of that tensor, because trainers and servers
+    pass on only the inputs whose names they know.
+    """
 
     valid_kwargs = ViLaMRImageProcessorKwargs
     model_input_names = ["pixel_values"]
@@ -57,6 +68,7 @@ class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
     fit = "pad"
     max_tiles = 1
     prescale_edge = None
+    conv_scale = None
 
     def __init__(self, **kwargs: Unpack[ViLaMRImageProcessorKwargs]) -> None:
         super().__init__(**kwargs)
@@ -64,6 +76,7 @@ class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
         if self.fit not in ("pad", "crop", "stretch"):
             raise InputError(f"`fit` must be 'pad', 'crop' or 'stretch', but is {self.fit!r}.")
         _check_max_tiles(self.max_tiles)
+        _check_conv_scale(self.conv_scale)
 
     def fetch_images(self, images: Any) -> Any:
         """Accept the usual paths, URLs and base64, but decode transparent and 16-bit images correctly."""
@@ -101,27 +114,49 @@ class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
         fit: str,
         max_tiles: int,
         prescale_edge: int | None,
+        conv_scale: int | None,
         return_tensors: str | None,
         **kwargs: Any,
     ) -> BatchFeature:
-        views, tile_grids = [], []
-        for image in images:
-            rows, columns = self.get_tile_grid(image.shape[-2], image.shape[-1], max_tiles) if do_resize else (0, 0)
-            tile_grids.append((rows, columns))
-            if rows:
-                canvas = self._prescale(image, max(rows, columns) * size.height, resample)
-                canvas = self.resize(canvas, SizeDict(height=rows * size.height, width=columns * size.width), resample)
-                views += [tile for row in canvas.split(size.height, dim=1) for tile in row.split(size.width, dim=2)]
-                # SmolVLM takes its whole view from the canvas; the other fits need the image's own proportions.
-                image = canvas if fit == "stretch" else image
-            elif do_resize and prescale_edge:
-                image = self._prescale(image, prescale_edge, resample)
-            views.append(self._fit(image, fit, size, resample, image_mean) if do_resize else image)
+        _check_conv_scale(conv_scale)
+        sizes = [image.shape[-2:] for image in images]
+        grids = [self.get_tile_grid(height, width, max_tiles) if do_resize else (0, 0) for height, width in sizes]
 
-        pixel_values = self.rescale_and_normalize(
-            torch.stack(views), do_rescale, rescale_factor, do_normalize, image_mean, image_std
-        )
-        return BatchFeature({"pixel_values": pixel_values, "tile_grids": tile_grids}, tensor_type=return_tensors)
+        def make_views(side: int, prescale_edge: int | None) -> torch.Tensor:
+            cut = functools.partial(self._cut, side, fit, prescale_edge, resample, image_mean)
+            views = [view for group in map(cut, images, grids, strict=True) for view in group] if do_resize else images
+            return self.rescale_and_normalize(
+                torch.stack(views), do_rescale, rescale_factor, do_normalize, image_mean, image_std
+            )
+
+        pixel_values = make_views(size.height, prescale_edge)
+        if do_resize and conv_scale and conv_scale > 1:
+            larger = make_views(conv_scale * size.height, prescale_edge=None)
+            pixel_values = torch.cat([pixel_values, F.pixel_unshuffle(larger, conv_scale)], dim=1)
+        return BatchFeature({"pixel_values": pixel_values, "tile_grids": grids}, tensor_type=return_tensors)
+
+    def _cut(
+        self,
+        side: int,
+        fit: str,
+        prescale_edge: int | None,
+        resample: PILImageResampling,
+        mean: tuple[float, ...],
+        image: torch.Tensor,
+        tile_grid: tuple[int, int],
+    ) -> list[torch.Tensor]:
+        """The image's tiles, if it has any, and then its whole view."""
+        rows, columns = tile_grid
+        tiles = []
+        if rows:
+            canvas = self._prescale(image, max(rows, columns) * side, resample)
+            canvas = self.resize(canvas, SizeDict(height=rows * side, width=columns * side), resample)
+            tiles = [tile for row in canvas.split(side, dim=1) for tile in row.split(side, dim=2)]
+            # SmolVLM takes its whole view from the canvas; the other fits need the image's own proportions.
+            image = canvas if fit == "stretch" else image
+        elif prescale_edge:
+            image = self._prescale(image, prescale_edge, resample)
+        return [*tiles, self._fit(image, fit, SizeDict(height=side, width=side), resample, mean)]
 
     def _prescale(self, image: torch.Tensor, edge: int, resample: PILImageResampling) -> torch.Tensor:
         height, width = _scale_longest_edge(image.shape[-2], image.shape[-1], edge)
@@ -150,6 +185,11 @@ class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
 def _check_max_tiles(max_tiles: int) -> None:
     if max_tiles not in range(1, MAX_TILES + 1):
         raise InputError(f"`max_tiles` must be between 1 and {MAX_TILES}, but is {max_tiles}.")
+
+
+def _check_conv_scale(conv_scale: int | None) -> None:
+    if conv_scale is not None and conv_scale not in range(1, MAX_CONV_SCALE + 1):
+        raise InputError(f"`conv_scale` must be between 1 and {MAX_CONV_SCALE}, but is {conv_scale}.")
 
 
 def _scale_longest_edge(height: int, width: int, edge: int) -> tuple[int, int]:

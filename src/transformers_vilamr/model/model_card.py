@@ -55,8 +55,10 @@ def describe_model(config: ViLaMRConfig, model_id: str) -> str:
     )
 
 
-def describe_parts(config: ViLaMRConfig) -> str:
+def describe_parts(config: PreTrainedConfig) -> str:
     """The Markdown section "Parts": where each part came from, and its shape."""
+    if not isinstance(config, ViLaMRConfig):
+        return _parts_table(_parts_of_subclassed_graft(config))
     vit: PreTrainedConfig = config.vision_config
     lm, sources = config.get_text_config(), config.source_models or {}
     donor = sources.get("donor")
@@ -84,6 +86,20 @@ def describe_parts(config: ViLaMRConfig) -> str:
             f"{config.image_seq_length} tokens, {config.num_prefix_tokens} of them prefix tokens",
         ),
     ]
+    return _parts_table(rows)
+
+
+def _parts_of_subclassed_graft(config: Any) -> list[tuple[str, str | None, str]]:
+    lm, sources = config.get_text_config(), config.source_models or {}
+    mix = "a gate" if config.use_gate else "the mean"
+    return [
+        ("Donor", sources.get("donor"), f"{lm.model_type}, {lm.num_hidden_layers} layers, width {lm.hidden_size}"),
+        ("Conv tower", sources.get("conv_tower"), f"{config.conv_architecture}, {config.conv_num_stages} stages"),
+        ("Connector", None, f"{mix} over both towers; a token covers {config.token_size} x {config.token_size} px"),
+    ]
+
+
+def _parts_table(rows: list[tuple[str, str | None, str]]) -> str:
     table = "".join(f"| {part} | {_public_name(source)} | {shape} |\n" for part, source, shape in rows)
     return f"## Parts\n\n| Part | Started from | Shape |\n|---|---|---|\n{table}"
 

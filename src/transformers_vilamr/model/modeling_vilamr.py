@@ -1,9 +1,11 @@
 """PyTorch ViLaMR model."""
 
+import math
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 from transformers import AutoModel, Cache, GenerationMixin, PreTrainedModel
 from transformers import initialization as init
 from transformers.modeling_outputs import (
@@ -24,7 +26,26 @@ from .remote_code import InstalledCodeMixin
 from .towers import ViLaMRConvTower, build_vision_tower, init_bare_conv_parameters
 
 
-class ViLaMRPreTrainedModel(InstalledCodeMixin, PreTrainedModel):
+class ViLaMRModelMixin(InstalledCodeMixin):
+    """What the paper's form and the grafts by subclass both add to `PreTrainedModel`."""
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)  # type: ignore[misc]
+        init_bare_conv_parameters(module)
+
+    def load_adapter(self, *args: Any, **kwargs: Any) -> Any:
+        """Refuse an adapter that does not fit. Transformers only warns, and the model then answers as its base does."""
+        report = super().load_adapter(*args, **kwargs)  # type: ignore[misc]
+        if report is not None and (report.missing_keys or report.unexpected_keys):
+            raise InputError(
+                f"The adapter does not fit this model, which has no place for {sorted(report.unexpected_keys)[:3]} "
+                f"and misses {sorted(report.missing_keys)[:3]} (three at most are shown). "
+                "Load it onto the model that it was tuned from."
+            )
+        return report
+
+
+class ViLaMRPreTrainedModel(ViLaMRModelMixin, PreTrainedModel):
     config: ViLaMRConfig
     base_model_prefix = "model"
     input_modalities = ("image", "text")
@@ -46,18 +67,6 @@ class ViLaMRPreTrainedModel(InstalledCodeMixin, PreTrainedModel):
         super()._init_weights(module)
         if isinstance(module, ViLaMRConnector) and module.prefix is not None:
             init.trunc_normal_(module.prefix, std=self.config.initializer_range)
-        init_bare_conv_parameters(module)
-
-    def load_adapter(self, *args: Any, **kwargs: Any) -> Any:
-        """Refuse an adapter that does not fit. Transformers only warns, and the model then answers as its base does."""
-        report = super().load_adapter(*args, **kwargs)
-        if report is not None and (report.missing_keys or report.unexpected_keys):
-            raise InputError(
-                f"The adapter does not fit this model, which has no place for {sorted(report.unexpected_keys)[:3]} "
-                f"and misses {sorted(report.missing_keys)[:3]} (three at most are shown). "
-                "Load it onto the model that it was tuned from."
-            )
-        return report
 
 
 class ViLaMRModel(ViLaMRPreTrainedModel):
@@ -78,12 +87,17 @@ class ViLaMRModel(ViLaMRPreTrainedModel):
         self.language_model.set_input_embeddings(value)
 
     def get_tower_features(self, pixel_values: torch.Tensor) -> torch.Tensor:
-        """Run both towers: (views, 3, side, side) -> (views, cells, ViT channels + conv channels)."""
+        """Run both towers: (views, channels, side, side) -> (views, cells, ViT channels + conv channels)."""
+        conv_pixels = pixel_values
+        if pixel_values.shape[1] > 3:  # The image processor has folded a larger view into the further channels.
+            pixel_values, folded = pixel_values[:, :3], pixel_values[:, 3:]
+            conv_pixels = F.pixel_shuffle(folded, math.isqrt(folded.shape[1] // 3))
         is_resized = self.config.image_size != self.vision_tower.config.image_size
         vision_kwargs = {"interpolate_pos_encoding": True} if is_resized else {}
         vision = self.vision_tower(pixel_values, return_dict=True, **vision_kwargs).last_hidden_state
         vision = vision[:, -(self.config.grid_size**2) :]  # Class and register tokens come first.
-        return torch.cat([vision, self.conv_tower(pixel_values).to(vision.device)], dim=-1)
+        conv = self.conv_tower(conv_pixels, (self.config.grid_size,) * 2)
+        return torch.cat([vision, conv.to(vision.device)], dim=-1)
 
     @can_return_tuple
     def get_image_features(
@@ -133,7 +147,7 @@ class ViLaMRModel(ViLaMRPreTrainedModel):
         **kwargs: Unpack[TransformersKwargs],
     ) -> tuple | MultimodalBaseModelOutputWithPast:
         r"""
-        pixel_values (`torch.Tensor` of shape `(views, 3, side, side)`, *optional*):
+        pixel_values (`torch.Tensor` of shape `(views, channels, side, side)`, *optional*):
             The views of all images in the batch, in the order of their placeholders.
         tower_features (`torch.Tensor` of shape `(views, cells, channels)`, *optional*):
             The output of `get_tower_features`, in place of `pixel_values`, so that frozen towers need not run again.

@@ -18,17 +18,23 @@ IMAGE_PROCESSOR_AUTO_MAP = {"AutoImageProcessor": f"{_MODULE}.ViLaMRImageProcess
 _SOURCE = '''"""Points the Auto classes to the installed transformers-vilamr package."""
 
 try:
-    from transformers_vilamr import ViLaMRConfig, ViLaMRForConditionalGeneration, ViLaMRImageProcessor, ViLaMRProcessor
+    from transformers_vilamr import {names}
 except ModuleNotFoundError as error:
     raise ImportError(
         "This model needs the transformers-vilamr package. Run `pip install .` in a clone of its repository."
     ) from error
 '''
+_PAPER_FORM_NAMES = "ViLaMRConfig, ViLaMRForConditionalGeneration, ViLaMRImageProcessor, ViLaMRProcessor"
+_GRAFT_CLASSES = '\nViLaMRConfig, ViLaMRForConditionalGeneration = graft_classes("{model_type}")\n'
 
 
-def write_auto_module(directory: str | os.PathLike[str]) -> None:
+def write_auto_module(directory: str | os.PathLike[str], model_type: str = "vilamr") -> None:
+    if model_type == "vilamr":
+        source = _SOURCE.format(names=_PAPER_FORM_NAMES)
+    else:
+        source = _SOURCE.format(names="graft_classes") + _GRAFT_CLASSES.format(model_type=model_type)
     Path(directory).mkdir(parents=True, exist_ok=True)
-    Path(directory, f"{_MODULE}.py").write_text(_SOURCE, encoding="utf-8")
+    Path(directory, f"{_MODULE}.py").write_text(source, encoding="utf-8")
 
 
 class InstalledCodeMixin:

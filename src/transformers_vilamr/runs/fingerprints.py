@@ -37,7 +37,7 @@ def model_fingerprint(model: PreTrainedModel, processor: ProcessorMixin | None) 
     settings = {
         "dtype": str(model.dtype).removeprefix("torch."),
         "weights_digest": weights_digest(model),
-        "config_digest": digest(map(_public, [_used_fields(model.config), model.generation_config.to_dict()])),
+        "config_digest": digest(map(_public, [_used_fields(model), model.generation_config.to_dict()])),
     }
     if processor is not None:
         parts = [_public(json.loads(processor.to_json_string())), processor.chat_template]
@@ -65,12 +65,20 @@ def _tensor_digest(tensor: torch.Tensor) -> str:
     return xxhash.xxh3_128_hexdigest(tensor.data.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
 
 
-def _used_fields(config: PreTrainedConfig) -> dict[str, Any]:
+def _used_fields(model: PreTrainedModel) -> dict[str, Any]:
     """A field that a later release added is left out while it has its default, so old models keep their digests."""
+    config = model.config
     known = _FIRST_FIELDS | PreTrainedConfig.__dataclass_fields__.keys()
     fields = dataclasses.fields(config) if config.model_type == "vilamr" else ()
     unused = {one.name for one in fields if one.name not in known and getattr(config, one.name) == one.default}
+    if fields and _ignores_conv_tower(model):  # The default model's replies do not depend on the conv tower's input.
+        unused |= {"conv_stack_size", "pixel_mean", "pixel_std", "conv_mean", "conv_std"}
     return {name: value for name, value in config.to_dict().items() if name not in unused}
+
+
+def _ignores_conv_tower(model: PreTrainedModel) -> bool:
+    """True of a graft that is not tuned. A weight that is offloaded counts as tuned."""
+    return not any(weight.is_meta or weight.any() for name, weight in model.named_parameters() if "conv_proj." in name)
 
 
 def _public(config: Any) -> Any:

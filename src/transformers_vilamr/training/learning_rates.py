@@ -5,7 +5,7 @@ from torch import nn
 
 from ..runtime.families import without_adapters
 from .configuration import ViLaMRTrainingConfig
-from .trainable import has_connector
+from .trainable import find_connector
 
 _ADAPTER_RATE, _FULL_RATE, _STAGE_ONE_RATE, _CONNECTOR_RATE_BESIDE_ADAPTER = 4e-4, 5e-5, 2e-3, 3e-5
 
@@ -19,7 +19,7 @@ def fill_in_learning_rates(args: ViLaMRTrainingConfig, model: nn.Module, has_ada
         args.connector_learning_rate = _CONNECTOR_RATE_BESIDE_ADAPTER if has_adapter else args.learning_rate
         # A graft's conv projection starts at zero, as an adapter does, and would stay near it at the connector's rate.
         # Raw features are too large for a higher one.
-        is_normalized = has_connector(model) and without_adapters(model).config.conv_feature_norm
+        is_normalized = find_connector(model) and without_adapters(model).config.conv_feature_norm
         conv_rate = args.learning_rate if is_normalized else args.connector_learning_rate
     if args.conv_learning_rate is None:
         args.conv_learning_rate = conv_rate
@@ -27,11 +27,11 @@ def fill_in_learning_rates(args: ViLaMRTrainingConfig, model: nn.Module, has_ada
 
 def split_off_connector(optimizer: torch.optim.Optimizer, model: nn.Module, args: ViLaMRTrainingConfig) -> None:
     """Move the connector's parameters into groups with their own rates. They keep their weight decay."""
-    if not has_connector(model):
+    if not (connector := find_connector(model)):
         return
     rates = {
         parameter: args.conv_learning_rate if "conv_proj." in name else args.connector_learning_rate
-        for name, parameter in without_adapters(model).base_model.connector.named_parameters()
+        for name, parameter in connector.named_parameters()
     }
     groups = []
     for group in optimizer.param_groups:

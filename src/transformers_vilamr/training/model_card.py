@@ -6,7 +6,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from transformers import PreTrainedConfig
 
 from ..errors import counted
-from ..model.configuration_vilamr import ViLaMRConfig
+from ..model.configuration_vilamr import ConvBranchConfigMixin
 from ..model.model_card import describe_parts, usage_snippet
 from .configuration import ViLaMRTrainingConfig
 from .order.schedule import Schedule
@@ -48,7 +48,9 @@ def build_model_card(
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {Path(model_id).name}",
-        describe_parts(config) if isinstance(config, ViLaMRConfig) else f"A tuned `{config.model_type}` model.",
+        describe_parts(config)
+        if isinstance(config, ConvBranchConfigMixin)
+        else f"A tuned `{config.model_type}` model.",
         "## Training\n\n" + "\n".join(f"- {fact}" for fact in facts),
         usage_snippet(model_id),
     ]

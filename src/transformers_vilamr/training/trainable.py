@@ -11,15 +11,24 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import InputError
+from ..model.grafting import GraftHeadMixin
 from ..model.modeling_vilamr import ViLaMRPreTrainedModel
 from ..runtime.devices import free_memory
 from ..runtime.families import without_adapters
 from .configuration import ViLaMRTrainingConfig
 
 
-def has_connector(model: nn.Module) -> bool:
-    """Whether this is a ViLaMR. Another VLM's projector counts as part of its tower."""
-    return isinstance(without_adapters(model), ViLaMRPreTrainedModel)
+def connector_name(model: nn.Module) -> str | None:
+    """The base model's child that holds the gate, if this is a ViLaMR. A donor's projector counts as a tower."""
+    inner = without_adapters(model)
+    if isinstance(inner, GraftHeadMixin):
+        return "conv_gate"
+    return "connector" if isinstance(inner, ViLaMRPreTrainedModel) else None
+
+
+def find_connector(model: nn.Module) -> nn.Module | None:
+    name = connector_name(model)
+    return without_adapters(model).base_model.get_submodule(name) if name else None
 
 
 def find_towers(model: nn.Module) -> dict[str, nn.Module]:
@@ -29,14 +38,13 @@ def find_towers(model: nn.Module) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in inner.base_model.named_children()
-        if module is not decoder and not (name == "connector" and has_connector(model))
+        if module is not decoder and name != connector_name(model)
     }
 
 
 def connector_parameters(model: nn.Module) -> list[nn.Parameter]:
-    if not has_connector(model):
-        return []
-    return [weight for weight in without_adapters(model).base_model.connector.parameters() if weight.requires_grad]
+    connector = find_connector(model)
+    return [weight for weight in connector.parameters() if weight.requires_grad] if connector else []
 
 
 def check_has_no_loose_adapter(model: nn.Module) -> None:
@@ -50,18 +58,20 @@ def check_has_no_loose_adapter(model: nn.Module) -> None:
 def confine_adapter(config: PeftConfig, model: PreTrainedModel, args: ViLaMRTrainingConfig) -> PeftConfig:
     """A copy that adapts the language model, leaves frozen towers alone, and trains the connector whole."""
     config = copy.deepcopy(config)
-    if has_connector(model) and "connector" not in (config.modules_to_save or []):
-        config.modules_to_save = [*(config.modules_to_save or []), "connector"]
+    connector = connector_name(model)
+    if connector and connector not in (config.modules_to_save or []):
+        config.modules_to_save = [*(config.modules_to_save or []), connector]
     if not hasattr(config, "target_modules"):
         return config
 
-    untouched = [*(find_towers(model) if args.freeze_towers else []), *(["connector"] if has_connector(model) else [])]
+    untouched = [*(find_towers(model) if args.freeze_towers else []), *([connector] if connector else [])]
     outside = rf"{model.base_model_prefix}\.({'|'.join(untouched)})\..*"
     if config.target_modules in (None, "all-linear"):
         names = [
             name
             for name, module in model.base_model.named_modules(prefix=model.base_model_prefix)
-            if isinstance(module, nn.Linear | Conv1D) and not re.fullmatch(outside, name)
+            # A sparse attention's indexer only selects tokens. It gets no gradient, for which DDP would wait.
+            if isinstance(module, nn.Linear | Conv1D) and not re.fullmatch(outside, name) and ".indexer." not in name
         ]
         # One pattern for all the layers of a stack.
         patterns = {re.sub(r"\.\d+(?=\\\.)", r".\\d+", re.escape(name)) for name in names}
@@ -76,7 +86,7 @@ def confine_adapter(config: PeftConfig, model: PreTrainedModel, args: ViLaMRTrai
 
 def freeze_and_upcast(model: nn.Module, args: ViLaMRTrainingConfig, has_adapter: bool) -> None:
     if args.freeze_language_model:
-        if has_adapter or not has_connector(model):
+        if has_adapter or not connector_name(model):
             raise InputError("`freeze_language_model` trains a ViLaMR's connector alone. It takes no adapter.")
         for module in (model.get_decoder(), model.get_output_embeddings()):  # type: ignore[operator]
             module.requires_grad_(False)

@@ -155,6 +155,8 @@ class ViLaMRTrainer(SFTTrainer):
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
         checkpoint = resuming.resolve_checkpoint(resume_from_checkpoint, self.args.output_dir)
         self.check_can_train(checkpoint)
+        if checkpoint and resuming.adopt_conv_input(Path(checkpoint), self._inner):
+            self.data_collator.fingerprint += "-vit-pixels"  # Its features must not pass for the others' in the cache.
         self._write_base()
         if self.args.world_size > 1 and not self.is_fsdp_enabled and self.model_wrapped is self.model:
             distributed.forget_evaluation_setup(self.model)

@@ -10,12 +10,14 @@ from transformers import PreTrainedModel, ProcessorMixin
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...chat.media_inputs import concatenate
+from ...model.grafting import GraftHeadMixin
+from ...model.modeling_vilamr import ViLaMRPreTrainedModel
 from ...runs.fingerprints import digest, weights_digest
 from ...runtime.cpu_attention import use_fast_vision_attention
 from ...runtime.devices import Tensors
 from ...runtime.families import DEEPSTACK
 from ...runtime.views import inference_view
-from ..trainable import find_towers, has_connector
+from ..trainable import find_towers
 from .feature_cache import FeatureCache
 
 _SETTINGS_WITHOUT_EFFECT = {"text_config", "_name_or_path", "architectures", "source_models", "dtype", "use_cache"}
@@ -86,11 +88,12 @@ class FrozenTowers:
         base, device = self._view.base_model, self.model.device
         inputs = {name: tensor.to(device) for name, tensor in concatenate(images).items()}
         with torch.autocast(device.type, self.dtype, enabled=self.dtype is not None):
-            if has_connector(self.model):
+            if isinstance(self.model, ViLaMRPreTrainedModel):
                 views = [len(image["pixel_values"]) for image in images]
                 outputs = {"tower_features": base.get_tower_features(**inputs).split(views)}
             else:
-                output = base.get_image_features(**inputs, return_dict=True)
+                encode = base.get_tower_features if isinstance(self.model, GraftHeadMixin) else base.get_image_features
+                output = encode(**inputs, return_dict=True)
                 layers = enumerate(getattr(output, DEEPSTACK, None) or [])
                 outputs = {"pooler_output": output.pooler_output} | {f"{DEEPSTACK}.{i}": layer for i, layer in layers}
         return [
@@ -101,12 +104,14 @@ class FrozenTowers:
         def gather(name: str) -> list[torch.Tensor]:
             return [image[name].to(self.model.device) for image in images]
 
-        if has_connector(self.model):
+        if isinstance(self.model, ViLaMRPreTrainedModel):
             return {"tower_features": torch.cat(gather("tower_features")) if images else self._no_views()}
         if not images:
             return {}
         output = BaseModelOutputWithPooling(pooler_output=gather("pooler_output"))
         setattr(output, DEEPSTACK, [gather(f"{DEEPSTACK}.{layer}") for layer in range(len(images[0]) - 1)])
+        if isinstance(self.model, GraftHeadMixin):  # Its gate is still to run.
+            return {"tower_features": output}
         return {"mm_encoder_outputs": {"image": output}}
 
     def _no_views(self) -> torch.Tensor:
