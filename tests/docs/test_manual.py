@@ -20,7 +20,7 @@ from transformers import GenerationConfig
 from typer.testing import CliRunner
 
 import transformers_vilamr as vilamr
-from tests import tiny
+from tests import tiny, tiny_families
 from tests.curation.scripted import KEY, script
 from tests.generation.mock_endpoint import MockEndpoint, completion, last_text
 from tests.hub_stand_in import hub_stand_in
@@ -114,6 +114,7 @@ def user_folder(tmp_path_factory):
     shutil.copytree(ROOT / "examples/recipes", folder / "examples/recipes")
     donor = terse(tiny.smolvlm(folder / "HuggingFaceTB/SmolVLM-256M-Instruct"))
     shutil.copytree(donor, folder / "HuggingFaceTB/SmolVLM-500M-Instruct")
+    shutil.copytree(tiny_families.folder("qwen3_5"), folder / "Qwen/Qwen3.5-9B")
     terse(tiny.qwen2_audio(folder / "Qwen/Qwen2-Audio-7B-Instruct"))
     tiny.language_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
     tiny.vision_tower(folder / "facebook/dinov2-small", "dinov2")
