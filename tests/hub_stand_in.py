@@ -15,6 +15,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePosixPath
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -25,8 +26,8 @@ from huggingface_hub.utils._http import default_client_factory
 USER = "tester"
 TOKEN = "hf_stand_in"
 
-_API_ROUTE = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(?:/(?P<action>[^/]+)(?:/[^/]+(?:/(?P<path>.+))?)?)?")
-_FILE_ROUTE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/(?P<action>resolve)/[^/]+/(?P<path>.+)")
+_API_ROUTE = re.compile(r"/api/\w+/(?P<repo>[^/]+/[^/]+)(?:/(?P<action>[^/]+)(?:/[^/]+(?:/(?P<path>.+))?)?)?")
+_FILE_ROUTE = re.compile(r"/(?:datasets/)?(?P<repo>[^/]+/[^/]+)/(?P<action>resolve)/[^/]+/(?P<path>.+)")
 
 
 class Hub(ThreadingHTTPServer):
@@ -142,6 +143,9 @@ class _Handler(BaseHTTPRequestHandler):
             for path, data in files.items()
             if folder is None or path.startswith(f"{folder}/")
         ]
+        folders = {str(parent) for entry in entries for parent in PurePosixPath(entry["path"]).parents[:-1]}
+        below = sorted(path for path in folders if folder is None or path.startswith(f"{folder}/"))
+        entries += [{"type": "directory", "path": path, "oid": _digest(path.encode())} for path in below]
         return self.reply(entries) if entries or folder is None else self.refuse("EntryNotFound")
 
     def refuse(self, code, status=404):

@@ -53,6 +53,7 @@ SAVED = {
     "semicolons": as_csv(GRID, ";").encode(),
     "unicode text": as_csv(GRID, "\t").encode("utf-16"),
     "line ends": as_csv(GRID, lineterminator="\n").replace("\n", "\r\n").encode(),
+    "markdown": f"```csv\n{as_csv(GRID)}```\n".encode(),
     "sep line": ("sep=;\n" + as_csv(GRID, ";")).encode(),
     "titles": as_csv([["Questions, 2024"], ["Source", "export"], ["Description", "a; b"], [], *GRID]).encode(),
     "known words in titles": as_csv([["Pool", "Spring"], ["Audio"], ["ID", "4711", ""], *GRID]).encode(),
@@ -103,6 +104,27 @@ def test_a_regional_encoding_is_never_guessed(tmp_path, text, encoding, name):
 def test_a_byte_order_mark_tells_the_encoding(tmp_path, encoding):
     (tmp_path / "t.csv").write_bytes(as_csv(GRID).encode(encoding))
     assert_is_the_table(vilamr.load_examples(tmp_path / "t.csv"), tmp_path)
+
+
+def test_a_byte_order_mark_outranks_an_encoding_that_was_meant_for_another_file(tmp_path):
+    (tmp_path / "t.csv").write_bytes(as_csv(GRID).encode("utf-8-sig"))
+    assert_is_the_table(vilamr.load_examples(tmp_path / "t.csv", encoding="cp1251"), tmp_path)
+
+
+def test_a_reader_without_the_option_does_not_advise_it(tmp_path):
+    (tmp_path / "t.csv").write_bytes("id,prediction\n1,да".encode("cp1251"))
+    with pytest.raises(InputError, match=r"Line 2 .* Save it as UTF-8\.$"):
+        list(read_rows(tmp_path / "t.csv"))
+
+
+@pytest.mark.parametrize(("suffix", "module"), [(".bz2", "bz2"), (".xz", "lzma"), (".zst", "compression.zstd")])
+def test_other_compressions(tmp_path, suffix, module):
+    content = pytest.importorskip(module).compress(as_csv(GRID).encode())
+    (path := tmp_path / f"t.csv{suffix}").write_bytes(content)
+    assert_is_the_table(vilamr.load_examples(path), tmp_path)
+    path.write_bytes(content[:-20])
+    with pytest.raises(InputError, match="not a complete"):
+        vilamr.load_examples(path)
 
 
 def test_an_encoding_can_be_given(tmp_path):
@@ -227,35 +249,9 @@ def test_saved_splits_with_embedded_images_and_class_labels(tmp_path, labelled):
     assert (record["answer"], load_image(record["images"][0]).tobytes()) == ("dog", tiny.image().tobytes())
 
 
-@pytest.fixture
-def on_the_hub(tmp_path, monkeypatch):
-    """An id that leads to a folder in the Hub's layout, which `datasets` then reads."""
-    load_dataset = datasets.load_dataset
-
-    def load(name, *args, **kwargs):
-        return load_dataset(str(tmp_path), *args, **{"cache_dir": tmp_path / ".cache"} | kwargs)
-
-    monkeypatch.setattr(datasets, "load_dataset", load)
-    return "someone/quiz"
-
-
 def write_card(folder, file):
     card = f"---\nconfigs:\n- config_name: hard\n  data_files:\n  - split: dev\n    path: {file}\n---\n"
     (folder / "README.md").write_text(card)
-
-
-def test_a_hub_id_with_config_and_split(tmp_path, on_the_hub, labelled):
-    write_card(tmp_path, "dev.parquet")
-    labelled.to_parquet(tmp_path / "dev.parquet")
-    for source in (on_the_hub, tmp_path):
-        assert vilamr.load_examples(source, config="hard", split="dev")[0]["answer"] == "dog"
-        with pytest.raises(ValueError, match=r"'easy' not found.*hard"):
-            vilamr.load_examples(source, config="easy")
-
-
-def test_a_csv_file_on_the_hub_keeps_its_text(tmp_path, on_the_hub):
-    write_card(tmp_path, save(tmp_path / "dev.csv", ROWS).name)
-    assert_is_the_table(vilamr.load_examples(on_the_hub, tmp_path), tmp_path)
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])

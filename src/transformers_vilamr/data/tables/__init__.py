@@ -9,11 +9,11 @@ from typing import Any
 from ...errors import InputError
 from .json_files import read_json
 from .sheets import read_delimited
-from .table import DELIMITED, JSON, PARQUET, WORKBOOKS, Table, UnreadableRow, plain_name, suffix_of
+from .table import DELIMITED, JSON, PARQUET, WORKBOOKS, EncodingError, Table, UnreadableRow, plain_name, suffix_of
 
 # These are lazy because `datasets` and openpyxl are slow to import.
 lazy from .arrow import read_parquet
-lazy from .folders import open_folder, open_with_datasets
+lazy from .folders import open_folder, open_hub
 lazy from .workbooks import read_workbook
 
 # A sheet's header is the first row with one of these. `source` or `description` could as well open a title.
@@ -35,11 +35,14 @@ def read_rows(
         config: Of a data set on the Hub or in a folder. A file ignores it.
         split: The same. It also names one of a workbook's sheets.
     """
-    for number, row in open_table(source, config=config, split=split).rows:
-        if not isinstance(row, dict):
-            reason = row.reason if isinstance(row, UnreadableRow) else "it must be an object with named fields."
-            raise InputError(f"Row {number} of '{source}': {reason}")
-        yield row
+    try:
+        for number, row in open_table(source, config=config, split=split).rows:
+            if not isinstance(row, dict):
+                reason = row.reason if isinstance(row, UnreadableRow) else "it must be an object with named fields."
+                raise InputError(f"Row {number} of '{source}': {reason}")
+            yield row
+    except EncodingError as error:
+        raise InputError(f"{error.cause} Save it as UTF-8.") from None
 
 
 def open_table(
@@ -56,7 +59,7 @@ def open_table(
     if path.is_dir():
         return open_folder(path, config, split, lambda file: _open_file(file, known, encoding))
     if isinstance(source, str) and HUB_ID.fullmatch(source) and not is_table_name and not path.exists():
-        return open_with_datasets(source, config, split)
+        return open_hub(source, config, split, lambda file: _open_file(file, known, encoding))
     return _open_file(path, known, encoding, split)
 
 

@@ -65,7 +65,7 @@ def find_header(rows: list[Cells], known: Collection[str]) -> int | None:
 
 
 def under_header(name: str, grid: Iterator[Cells | UnreadableRow], known: Collection[str]) -> Iterator[NumberedRow]:
-    """Rows as dicts, numbered as a spreadsheet shows them. Blank ones and repeats of the header are left out."""
+    """Rows as dicts, numbered as a spreadsheet shows them, without blank ones and repeats of the header."""
     top = list(itertools.islice(grid, ROWS_SEARCHED_FOR_HEADER))
     top_cells = [cells if isinstance(cells, list) else [] for cells in top]
     if (start := find_header(top_cells, known)) is None:  # Then the first row that is not blank is the header.
@@ -84,6 +84,8 @@ def under_header(name: str, grid: Iterator[Cells | UnreadableRow], known: Collec
     for number, cells in enumerate(itertools.chain(top[start + 1 :], grid), start + 2):
         if isinstance(cells, UnreadableRow):
             yield number, cells
+        elif cells == ["```"]:  # The end of a table that was copied from Markdown.
+            continue
         elif stray := "".join(cells[len(header) :]).strip():
             reason = f"'{stray:.60}' is past the last column. Name its column, or quote a cell that holds a separator."
             yield number, UnreadableRow(reason)

@@ -4,12 +4,11 @@ import codecs
 import contextlib
 import dataclasses
 import functools
-import gzip
+import importlib
 import io
 import json
 import re
 import unicodedata
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -24,6 +23,9 @@ JSON = (".json", ".jsonl", ".ndjson")
 DELIMITED = (".csv", ".tsv", ".tab", ".txt")
 WORKBOOKS = (".xlsx", ".xlsm")
 PARQUET = (".parquet", ".pq")
+# By suffix, the module of `compression` that unpacks a text file.
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "zstd"}
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _BLOCK_BYTES = 1 << 20
 
 
@@ -42,6 +44,20 @@ class UnreadableRow:
     reason: str
 
 
+class EncodingError(InputError):
+    """A caller that takes no `encoding` gives `cause` with a remedy of its own."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return (
+            f"{self.cause} Save it as UTF-8, or name its encoding, such as cp1252, cp1251, gbk or cp932, with "
+            "--encoding (in Python, the `encoding` of `load_examples`)."
+        )
+
+
 @functools.lru_cache(maxsize=4096)
 def plain_name(column: object) -> str:
     """`Option A`, `option-a` and ` OPTION_A ` are the same column."""
@@ -49,21 +65,22 @@ def plain_name(column: object) -> str:
 
 
 def suffix_of(path: Path) -> str:
-    """In lower case. A gzipped text file has the suffix of its content."""
+    """In lower case. A compressed text file has the suffix of its content."""
     inner = Path(path.stem).suffix.lower()
-    return inner if path.suffix.lower() == ".gz" and inner in (*JSON, *DELIMITED) else path.suffix.lower()
+    return inner if path.suffix.lower() in _COMPRESSIONS and inner in (*JSON, *DELIMITED) else path.suffix.lower()
 
 
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    """A text file, plain or gzipped. Without an `encoding` it must be Unicode, since any other would be a guess."""
-    if is_gzipped := path.suffix.lower() == ".gz":
-        _check_gzip(path)
-    with gzip.open(path) if is_gzipped else path.open("rb") as file:
+    """A text file, plain or compressed. Without an `encoding` it must be Unicode, since any other would be a guess."""
+    with _open_unpacked(path) as file:
+        start = file.read(4)
         try:
             is_named = encoding is not None and codecs.lookup(encoding).name != "utf-8"
+            # One `encoding` serves all of a command's files, so it gives way to a file's own byte order mark.
+            has_mark = start.startswith(_BYTE_ORDER_MARKS)
             # `json`'s function is not particular to JSON: it tells UTF-8, -16 and -32 apart by their first bytes.
-            text = io.TextIOWrapper(file, encoding if is_named else json.detect_encoding(file.read(4)))
+            text = io.TextIOWrapper(file, encoding if is_named and not has_mark else json.detect_encoding(start))
         except LookupError:
             raise InputError(f"'{encoding}' is not an encoding. Give one such as utf-8, cp1252 or gbk.") from None
         text.seek(0)
@@ -73,18 +90,20 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
             text.seek(0)
             text.reconfigure(errors="replace")
             line = next((number for number, line in enumerate(text, 1) if "\ufffd" in line), 1)
-            raise InputError(
-                f"Line {line} of '{path}' is not {encoding or 'Unicode'} text. Save the file as UTF-8, or name its "
-                "encoding with --encoding (`encoding` in Python), such as cp1252, cp1251, gbk or cp932."
-            ) from None
+            raise EncodingError(f"Line {line} of '{path}' is not {encoding or 'Unicode'} text.") from None
 
 
-def _check_gzip(path: Path) -> None:
-    """Unpacking is far quicker than parsing, so a first pass finds a damaged or endless file early."""
-    problem, errors = f"'{path}' is not a complete gzip file", (gzip.BadGzipFile, EOFError, zlib.error)
-    with path.open("rb") as packed, blaming_input(problem, "Copy it again.", errors), gzip.open(packed) as file:
+def _open_unpacked(path: Path) -> Any:
+    if not (name := _COMPRESSIONS.get(path.suffix.lower())):
+        return path.open("rb")
+    # Unpacking is far quicker than parsing, so a first pass finds a damaged or endless file early. Each module reports
+    # damage with a class of its own.
+    module = importlib.import_module(f"compression.{name}")
+    damaged = blaming_input(f"'{path}' is not a complete {name} file", "Copy or download it again.", (Exception,))
+    with path.open("rb") as packed, damaged, module.open(packed) as file:
         while file.read(_BLOCK_BYTES):
             check_inflation(path, packed.tell(), file.tell())
+    return module.open(path)
 
 
 def most_unpacked(packed_bytes: int) -> int:
