@@ -11,12 +11,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 import soundfile
-from PIL import Image
+from PIL import ExifTags, Image
 from transformers.image_utils import load_image as transformers_load_image
 
 from tests import tiny
 from tests.media_forms import SOURCES, STORED_AS, encoded, exif_of
-from transformers_vilamr import ViLaMRImageProcessor, media
+from transformers_vilamr import ViLaMRImageProcessor, check_examples, load_examples, media
 from transformers_vilamr.model import media_files
 
 
@@ -118,12 +118,27 @@ def test_the_callers_image_is_left_as_it_is():
     assert (image.size, image.getexif()[274]) == ((40, 30), 6)
 
 
-@pytest.mark.parametrize("file_format", ["GIF", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("file_format", ["GIF", "PNG", "WEBP"])
 def test_an_animation_gives_its_first_frame(file_format):
     frames = [Image.new("RGB", (8, 8), colour) for colour in ("red", "blue")]
     content = encoded(frames[0], file_format, save_all=True, append_images=frames[1:], lossless=True)
     for source in (content, Image.open(io.BytesIO(content))):
         assert media.load_image(source).getcolors() == [(64, (255, 0, 0))]
+
+
+def test_a_tiff_with_several_pages_is_refused_but_a_page_or_a_thumbnail_is_not():
+    pages = [Image.new("RGB", (8, 8), colour) for colour in ("red", "blue", "white")]
+    content = encoded(pages[0], "TIFF", save_all=True, append_images=pages[1:])
+    with pytest.raises(ValueError, match="several pages"):
+        media.load_image(content)
+    with pytest.raises(ValueError, match=r"Row 1: .*several pages"):
+        check_examples(load_examples([{"image": content, "question": "Q?"}]))
+    (chosen := Image.open(io.BytesIO(content))).seek(1)
+    assert media.load_image(chosen).getcolors() == [(64, (0, 0, 255))]
+
+    (thumbnail := Image.new("RGB", (2, 2))).encoderinfo = {"tiffinfo": {ExifTags.Base.NewSubfileType: 1}}
+    content = encoded(pages[0], "TIFF", save_all=True, append_images=[thumbnail])
+    assert media.load_image(content).getcolors() == [(64, (255, 0, 0))]
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,14 @@
 
 import contextlib
 import io
+import itertools
 import struct
 import threading
 from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageSequence, UnidentifiedImageError
 
 from .errors import InputError
 from .media_files import MediaSource, name_of, open_file
@@ -106,8 +107,9 @@ def _open(file: BinaryIO) -> Image.Image:
         try:
             image = _identify(file)
             _check_pixels(image)
-            if image.format == "TIFF":  # It checks the limit again as it loads.
-                image.load()
+            if image.format == "TIFF":
+                _check_one_page(image)
+                image.load()  # It checks the limit again as it loads.
             return image
         finally:
             Image.MAX_IMAGE_PIXELS = usual_limit
@@ -126,6 +128,14 @@ def _identify(file: BinaryIO) -> Image.Image:
         raise InputError("HEIC needs `pip install pillow-heif`") from None
     file.seek(0)
     return pillow_heif.HeifImageFile(file)  # Registering its opener would change Pillow for the whole process.
+
+
+def _check_one_page(tiff: Image.Image) -> None:
+    """A TIFF's later frames may also be its thumbnails or masks, which the bits 1 and 4 of their subfile type mark."""
+    later_frames = itertools.islice(ImageSequence.Iterator(tiff), 1, None)
+    if any(not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & 0b101 for frame in later_frames):
+        raise InputError("it has several pages. Save each page as a file of its own, and list them in `images`")
+    tiff.seek(0)
 
 
 def _check_pixels(image: Image.Image) -> None:
