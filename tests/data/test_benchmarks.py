@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 import soundfile
 
+import transformers_vilamr as vilamr
 from tests.data.copies import (
     by_id,
     image_cell,
@@ -34,6 +35,7 @@ from transformers_vilamr.data.benchmarks.mmbench import write_submission
 from transformers_vilamr.data.checking import check_examples
 from transformers_vilamr.data.record import to_record
 from transformers_vilamr.evaluation import api
+from transformers_vilamr.evaluation.report.terminal import notes
 
 
 def score(dataset, replies):
@@ -458,13 +460,6 @@ def test_only_the_wanted_split_is_downloaded(hub, tmp_path):
     assert [path.name for path in (tmp_path / "snapshot/data").iterdir()] == ["test-00000-of-00001.parquet"]
 
 
-def test_a_repository_with_other_file_names_is_read_by_its_card(hub, monkeypatch):
-    write_shard(hub, "everything", [ROW])
-    splits = {("someone/copy", None, "test"): datasets.Dataset.from_list([ROW])}
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, config, split: splits[name, config, split])
-    assert load_benchmark("realworldqa", "someone/copy")[0]["answer"] == "3"
-
-
 def test_plain_files_are_downloaded_with_their_media(hub, air_bench):
     shutil.copytree(air_bench, hub)
     check_examples(load_benchmark("air_bench"))
@@ -503,3 +498,33 @@ def test_mistakes_name_their_cause(tmp_path, monkeypatch):
 def test_the_docs_list_every_benchmark_with_its_size(pytestconfig):
     page = (pytestconfig.rootpath / "docs/benchmarks.md").read_text(encoding="utf-8").replace("2 x 26,534", "53,068")
     assert [name for name, found in BENCHMARKS.items() if f"| `{name}` | {found.size:,} |" not in page] == []
+
+
+def authors_rows(answers):
+    row = {"question": "Which?", "choice": ["a", "b", "c"], "img_dir": "a.png"}
+    return [row | {"question_id": number, "answer": answer} for number, answer in enumerate(answers)]
+
+
+def test_a_published_answer_that_is_no_option_counts_as_wrong_and_is_listed(tmp_path):
+    path = write_json(tmp_path / "questions.json", authors_rows([0, 3, 0, 0]))
+    run = vilamr.score(path, [{"id": str(number), "text": "A"} for number in range(4)], output_dir=tmp_path / "run")
+    assert (run.scores.accuracy, run.scores.total, run.scores.unscored) == (75, 4, 0)
+    assert "none of the options, and so wrong: id 1." in " ".join(notes(run))
+    assert not (tmp_path / "run/submission.json").exists()
+
+
+def test_a_letter_past_the_last_option_is_such_an_answer(tmp_path):
+    rows = [{"index": n, "question": "Q?", "A": "x", "B": "y", "answer": answer} for n, answer in enumerate("AE")]
+    records = load_benchmark("mmbench_dev", write_tsv(tmp_path / "t.tsv", rows))
+    assert [(row["answer"], "broken_answer" in row["tags"]) for row in records] == [("A", False), (None, True)]
+
+
+def test_many_such_answers_mean_that_the_file_is_misread(tmp_path):
+    with pytest.raises(ValueError, match=r"row 3: .* 2 of 6 rows.*count from 0"):
+        load_questions(write_json(tmp_path / "questions.json", authors_rows([1, 2, 3] * 2)))
+
+
+@pytest.mark.parametrize("option", ["red", "RED", " red ", "red."])
+def test_an_answer_given_as_text_finds_its_option_however_that_was_typed(tmp_path, option):
+    row = {"image": "a.png", "question": "Q?", "options": ["blue", option], "answer": "red"}
+    assert load_benchmark("puzzlevqa", write_json(tmp_path / "t.json", [row]))[0]["answer"] == "B"

@@ -152,14 +152,14 @@ def to_answer(value: Any, name: str, choices: list[str], is_sheet: bool) -> str 
         counted = {_by_number(letters, first).get(answer) for first in FIRST_INDEXES.values()}
         if counted - meant - {None}:
             raise InputError(
-                f"its `answer` is the number {answer}, which could count from 0 or from 1"
+                "its `answer` is a number, which could count from 0 or from 1"
                 f"{', or be the text of a choice' if meant else ''}. Give the letter, or say which by mapping the "
-                f"column to `{'`, `'.join(FIRST_INDEXES)}` or `{ANSWER_AS_TEXT}`."
+                f"column to `{'`, `'.join(FIRST_INDEXES)}` or `{ANSWER_AS_TEXT}`, as in --column answer_from_0=NAME."
             )
     if len(meant) > 1 and name != ANSWER_AS_TEXT and answer.upper() in letters:
         raise InputError(
             f"its `answer` '{answer}' is one choice's letter and another's text. Say which by mapping the column to "
-            f"`{ANSWER_AS_LETTER}` or `{ANSWER_AS_TEXT}`."
+            f"`{ANSWER_AS_LETTER}` or `{ANSWER_AS_TEXT}`, as in --column {ANSWER_AS_LETTER}=NAME."
         )
     if len(meant) != 1:
         problem = "fits several choices" if meant else "is neither a choice's letter nor its text"
@@ -175,7 +175,7 @@ def _named_choices(answer: str, choices: dict[str, str], by_letter: bool) -> set
     """By their very text, or else loosely: "b", "(B)", "B. a dog" or "A Dog"."""
     if exact := {letter for letter, choice in choices.items() if choice.strip() == answer}:
         return exact | {answer.upper()} if by_letter and answer.upper() in choices else exact
-    answer, loose = _loosely(answer), {letter: _loosely(choice) for letter, choice in choices.items()}
+    answer, loose = loosely(answer), {letter: loosely(choice) for letter, choice in choices.items()}
     meant = {letter for letter, choice in loose.items() if choice == answer}
     label = _LABELLED.fullmatch(answer) if by_letter else None
     if label and (letter := label[1].upper()) in loose and label[2] in (None, "", loose[letter]):
@@ -183,5 +183,5 @@ def _named_choices(answer: str, choices: dict[str, str], by_letter: bool) -> set
     return meant
 
 
-def _loosely(text: str) -> str:
-    return " ".join(text.casefold().replace("\u2019", "'").split())
+def loosely(text: str) -> str:
+    return " ".join(text.casefold().replace("\u2019", "'").split()).removesuffix(".")

@@ -13,6 +13,8 @@ from .limits import MAX_CHARACTERS
 from .tables.table import UnreadableRow
 
 UNDERSTANDING, REASONING = POOLS = ("understanding", "reasoning")
+# The tag of a benchmark's row whose published answer is none of its options. No reply to it can be right.
+BROKEN_ANSWER = "broken_answer"
 
 _TEXT_FIELDS = ("id", "question", "context", "system", "instruction", "answer", "rationale", "description", "source")
 

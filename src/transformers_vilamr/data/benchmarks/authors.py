@@ -5,12 +5,11 @@ from pathlib import Path
 
 import datasets
 
-from ..loading import load_examples
 from ..tables import open_table
 from .cells import as_list, letter_at
 from .mmbench import circular_tags
-from .releases import Location, read_row
-from .rows import Fields, RawRow, ReleaseFile
+from .releases import Location, Release, load_release
+from .rows import Fields, RawRow
 
 
 def is_authors_file(path: Path) -> bool:
@@ -29,6 +28,7 @@ def load_authors_questions(path: Path, media_root: Location | None) -> datasets.
         uses[question_id] += 1
         return {
             "id": question_id if uses[question_id] == 1 else f"{question_id}#{uses[question_id]}",
+            "source": None,
             "images": [row.medium(row["img_dir"])],
             "context": row.get("context"),
             "question": row["question"],
@@ -37,5 +37,5 @@ def load_authors_questions(path: Path, media_root: Location | None) -> datasets.
             "tags": circular_tags(row) if "index" in row and "l2_category" in row else {"region": row.get("region")},
         }
 
-    table = ReleaseFile(path, Path(media_root or path.parent).expanduser().absolute())
-    return load_examples(read_row(read, row) for row in table.rows())
+    release = Release(name="", title="the ViLaMR authors' questions", licence="", read=read)
+    return load_release(release, path, media_root)[0]

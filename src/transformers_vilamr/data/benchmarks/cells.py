@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...errors import InputError, blaming_input
-from ..cells import LETTERS, parse_literal
-from .rows import RawRow
+from ..cells import LETTERS, loosely, parse_literal
+from .rows import Fields, RawRow
 
 WHOLE_NUMBER = re.compile(r"\s*(\d{1,64})(?:\.0)?\s*")
+_NO_OPTION = "(none of its options)"
 # Opens a line with "A. ", "A:", "A) " or "(A) ".
 _LINE_LABEL = r"^[ \t]*\(?{}[.:)]"
 
@@ -35,14 +36,22 @@ def item_at[Item](index: Any, items: Sequence[Item]) -> Item:
 
 
 def letter_at(index: Any, choices: Sequence[Any]) -> str:
-    return item_at(index, LETTERS[: len(choices)])
+    return LETTERS[as_index(index)] if as_index(index) < min(len(choices), len(LETTERS)) else _NO_OPTION
 
 
 def letter_of(answer: Any, choices: Sequence[str]) -> str:
     """For data sets that give the right option's text, which may itself look like a letter or an index."""
-    if str(answer) not in choices:
-        raise InputError(f"its answer {answer!r:.60} is not among its options.")
-    return LETTERS[choices.index(str(answer))]
+    if str(answer) in choices:
+        return letter_at(choices.index(str(answer)), choices)
+    alike = [index for index, choice in enumerate(choices) if loosely(choice) == loosely(str(answer))]
+    return letter_at(alike[0], choices) if len(alike) == 1 else _NO_OPTION
+
+
+def has_broken_answer(fields: Fields) -> bool:
+    """Whether the row has options, and its published answer points at none of them."""
+    answer, choices = fields.get("answer"), fields.get("choices")
+    is_past_the_end = choices and answer in tuple(LETTERS[len(choices) :]) and answer not in choices
+    return answer == _NO_OPTION or bool(is_past_the_end)
 
 
 def text_of(cell: Any) -> str | None:

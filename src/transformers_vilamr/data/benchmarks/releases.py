@@ -12,11 +12,15 @@ from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundEr
 
 from ...errors import InputError
 from ..loading import load_examples
+from ..record import BROKEN_ANSWER
 from ..tables import HUB_ID
 from ..tables.table import plain_name
+from .cells import has_broken_answer
 from .rows import Excluded, Fields, RawRow, Reader, ReleaseFile
 
 Location = str | os.PathLike[str]
+# With more such rows, the copy is not laid out as the reader thinks, and its other answers are misread too.
+_MOST_BROKEN_SHARE = 0.02
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,26 +68,41 @@ def load_release(
     source: Location | None,
     media_root: Location | None,
     finish: Callable[[Fields], Fields] = lambda fields: fields,
+    keeps_broken_rows: bool = True,
 ) -> tuple[datasets.Dataset, collections.Counter[str]]:
-    """The records, and how many rows were left out for each reason."""
+    """
+    The records, and how many rows were left out for each reason.
+
+    A row whose published answer is none of its options is left out, or else kept without an answer and with a tag.
+    """
     tables = _find_tables(release, source, media_root)
     excluded: collections.Counter[str] = collections.Counter()
 
     def records() -> Iterator[Fields]:
-        position = -1
+        position, broken = -1, []
         for position, row in enumerate(row for table in tables for row in table.rows()):
-            if isinstance(outcome := read_row(release.read, row), Excluded):
-                excluded[outcome.reason] += 1
-            else:
-                for fields in outcome if isinstance(outcome, list) else [outcome]:
+            outcome = _read_row(release.read, row)
+            for fields in outcome if isinstance(outcome, list) else [outcome]:
+                if not isinstance(fields, Excluded) and has_broken_answer(fields):
+                    broken.append(f"'{row.table.source}', row {row.position + 1}")
+                    fields = fields | {"answer": None, "tags": fields.get("tags", {}) | {BROKEN_ANSWER: "yes"}}
+                    fields = fields if keeps_broken_rows else Excluded("whose answer is none of its options")
+                if isinstance(fields, Excluded):
+                    excluded[fields.reason] += 1
+                else:
                     yield finish({"id": position, "source": release.name} | fields)
+        if broken and len(broken) > max(min(1, position), _MOST_BROKEN_SHARE * position):
+            raise InputError(
+                f"{broken[0]}: its answer is none of its options. That is so for {len(broken):,} of {position + 1:,} "
+                "rows, too many for slips. Check that the answers count from 0, or use the publishers' own file."
+            )
         if excluded and excluded.total() > position:
             raise InputError(f"'{tables[0].source}' has no row of {release.title}: {describe_excluded(excluded)}.")
 
     return load_examples(records()), excluded
 
 
-def read_row[Outcome](read: Callable[[RawRow], Outcome], row: RawRow) -> Outcome:
+def _read_row[Outcome](read: Callable[[RawRow], Outcome], row: RawRow) -> Outcome:
     """A reader's result, or an error that names the file and the row."""
     try:
         return read(row)

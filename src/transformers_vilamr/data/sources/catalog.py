@@ -1,6 +1,7 @@
 """The training sources, by name."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
 from typing import Literal
@@ -129,7 +130,8 @@ def load_source(
     """
     if (found := find_source(name)) is None:
         raise InputError(f"'{name}' is not a training source. Choose one of: {', '.join(SOURCES)}.")
-    dataset, excluded = load_release(found, source, media_root, lambda fields: _with_instruction(fields, found.group))
+    finish = functools.partial(_with_instruction, group=found.group)
+    dataset, excluded = load_release(found, source, media_root, finish, keeps_broken_rows=False)
     if excluded:
         logger.warning(f"{found.title}: kept {counted(len(dataset), 'row')}, and {describe_excluded(excluded)}.")
         if on_excluded:

@@ -9,6 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ...chat.answers import comparable
+from ...data.record import BROKEN_ANSWER
 from ...errors import counted
 from ..judge.scores import Judgement
 from ..results import Comparison, Estimate, ScoredRow, ScoredRun
@@ -91,6 +92,8 @@ def _notes(run: ScoredRun) -> Iterator[str]:
     if error := next((row.prediction.error for row in run.rows if row.prediction.error), None):
         retry = " Repeat the command to try again." if "endpoint" in run.settings else ""
         yield f"Without a reply, and so wrong: {counted(scores.failed, 'row')}.{retry} The first: {error:.300}"
+    if broken := [row.id for row in run.rows if BROKEN_ANSWER in row.tags]:
+        yield f"Published with an answer that is none of the options, and so wrong: id {', '.join(broken)}."
     if scores.cut_off:
         yield f"Replies that were cut off: {scores.cut_off:,}. Raise --max-new-tokens, with a new output folder."
     if scores.metric == "exact" and (wordy := sum(map(_is_wordy, run.rows))):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...chat.answers import read_answer
-from ...data.record import LETTERS
+from ...data.record import BROKEN_ANSWER, LETTERS
 from ...errors import InputError
 from ..results import ACCURACY, Cost, Prediction, ScoredRow, Scores
 from .classes import summarize_classes
@@ -44,6 +44,8 @@ def score_row(record: Mapping[str, Any], prediction: Prediction, metric: Metric 
         score = None if answer is None else score_answer(answer, record, metric)
         if score is None:
             answer, score = None, 0.0
+    elif BROKEN_ANSWER in record["tags"] and record["answer"] is None:
+        score = 0.0
     tags = {"pool": record["pool"], "source": record["source"], **record["tags"]}
     return ScoredRow(
         id=record["id"],
