@@ -2,18 +2,26 @@
 
 import contextlib
 import difflib
+import re
 import traceback
 from collections.abc import Collection, Iterator
 
 from .model.errors import InputError
 
+# Terminal codes, line breaks, overrides of the writing direction, and lone surrogates, which cannot be encoded.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class FieldError(InputError):
-    """A fault in one field of a row. Any other `InputError` is about the whole row."""
+    """
+    A fault in one field of a row. Any other `InputError` is about the whole row.
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    Rows with the same message are reported together, as are rows whose messages differ but have the same `summary`.
+    """
+
+    def __init__(self, message: str, field: str | None = None, summary: str | None = None) -> None:
         super().__init__(message)
-        self.field = field
+        self.field, self.summary = field, summary
 
 
 class RowError(InputError):
@@ -44,6 +52,11 @@ def blaming_input(
         raise InputError(f"{problem}: {reasons} {remedy}".strip()) from error
 
 
+def printable(text: object, keep: str = "") -> str:
+    """Text for a terminal. Its control characters, except for those in `keep`, are shown as escapes and not obeyed."""
+    return _CONTROLS.sub(lambda match: match[0] if match[0] in keep else f"\\u{ord(match[0]):04x}", str(text))
+
+
 def counted(count: int, noun: str) -> str:
     """As in "1 row" and "1,200 rows"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
@@ -56,7 +69,7 @@ def default_id(position: int) -> str:
 def row_name(position: int, row_id: object = None, number: int | None = None) -> str:
     """How an error names a row. `number` is the row's own in its file. Without one, people count from 1."""
     name = f"Row {number or position + 1}"
-    return name if row_id in (None, default_id(position)) else f"{name} (id '{row_id!s:.100}')"
+    return name if row_id in (None, default_id(position)) else f"{name} (id '{printable(row_id):.100}')"
 
 
 def check_is_known(name: str, known: Collection[str], within: str | None = None) -> None:

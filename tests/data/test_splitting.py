@@ -46,7 +46,7 @@ def test_by_tag_and_by_both():
     assert sorted(map(sorted, topics)) == [["art"], ["maths"]]
     with pytest.raises(ValueError, match="1 group, too few for 2 splits"):
         split_examples(rows, by=["topic", "images"])
-    with pytest.raises(ValueError, match=r"Row 1: it has no `topik` to split by. It has: topic"):
+    with pytest.raises(ValueError, match=r"rows 1-12: it has no `topik` to split by. It has: topic"):
         split_examples(rows, by="topik")
     with pytest.raises(ValueError, match="plain name"):
         split_examples(rows, {"train": 1, "../test": 1})

@@ -40,7 +40,7 @@ def test_every_problem_is_listed_once_by_row_and_field(table, checkpoint):
 
 
 def test_the_command_prints_all_problems_and_fails(table):
-    table.write_text(as_csv([GRID[1], *[["\x1b[2Jgone.png", "Q?"]] * 30]), newline="")
+    table.write_text(as_csv([GRID[1], *([f"\x1b[2J{n}.png", "Q?"] for n in range(30)), ["a.png", "Q?"]]), newline="")
     result = CliRunner().invoke(app, ["check", str(table), "--no-training"])
     assert result.exit_code == 1 and "30 problems" in str(result.exception)
     assert "Row 31: in `images`" in result.output and "\x1b" not in result.output

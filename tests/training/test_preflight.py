@@ -34,7 +34,11 @@ def test_a_bad_row_is_named_before_the_first_step(assembled, tmp_path, change, m
 
 
 def test_all_bad_rows_are_counted(assembled, tmp_path):
+    tiny.image().save(tmp_path / "a.png")
+    on_disk = GOOD | {"image": tmp_path / "a.png"}
     with pytest.raises(ValueError, match=r"12 rows cannot be trained on\. Row 1: .*Row 10: .*And 2 more"):
+        make_trainer(*assembled, tmp_path, [GOOD | {"image": f"{n}.png"} for n in range(12)] + [on_disk])
+    with pytest.raises(ValueError, match=r"12 rows cannot be trained on\. Each of rows 1-12: it has no `answer`"):
         make_trainer(*assembled, tmp_path, [GOOD | {"answer": None}] * 12)
 
 

@@ -106,6 +106,7 @@ def test_a_settings_type_decides_what_its_text_means(read, name, text, value):
         ("- seed: 1", "holds no settings"),
         ("seed=1", "holds no settings"),
         ("columns:\n\tquestion: prompt", "line 2: YAML takes spaces, not tabs"),
+        ("lora_r: 8\nseed:\xa01\nbf16: no", "no-break spaces"),
         ("seed:\t1", "line 1: YAML takes spaces, not tabs"),
         ("seed: 1\n---\nseed: 2", "line 2"),
         ("# Réglages\nseed: 1".encode("cp1252"), "Save it as UTF-8"),

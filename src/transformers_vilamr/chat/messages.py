@@ -40,7 +40,7 @@ def to_training_messages(record: Record, prompts: Prompts) -> list[Message]:
     if description and is_caption(record) and not record["question"].strip():
         return [*description_request(record, prompts), _message("assistant", description)]
     if answer is None:
-        raise FieldError("it has no `answer`, so there is nothing to train on.", "answer")
+        raise FieldError("it has no `answer` to train on. If a column has it, use --column answer=NAME.", "answer")
     if not has_question(record):
         raise FieldError("it has no `question`. A caption without one goes in `description`.", "question")
     reply = rationale + _conclusion(answer, record, prompts) if rationale else answer

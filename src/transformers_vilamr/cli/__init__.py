@@ -9,7 +9,7 @@ import typer
 lazy import huggingface_hub
 lazy import transformers
 
-from ..errors import InputError
+from ..errors import InputError, printable
 from ..generation.endpoint import EndpointError
 from .asking import ask
 from .building import assemble, graft, merge
@@ -40,7 +40,7 @@ def main() -> None:
         # device is matched by name, so that reporting an error does not import torch.
         if not (isinstance(error, InputError | OSError | EndpointError) or type(error).__name__ == "OutOfMemoryError"):
             raise
-        sys.exit("Error: " + " ".join(str(error).split()))
+        sys.exit("Error: " + printable(" ".join(str(error).split())))
 
 
 def quiet_libraries() -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ..chat.prompts import Strategy
+from ..errors import printable
 from ..media import media_kind
 from .options import given, option
 lazy from ..building.named_model import load_on_device
@@ -36,10 +37,10 @@ def ask(
             heading = "Description: " if stage == "description" else "Reply: "
             typer.secho("\n\n" * bool(stages) + heading, nl=False, bold=True)
             stages.append(stage)
-        typer.echo(text, nl=False)
+        typer.echo(printable(text, keep="\n\t"), nl=False)
 
     limits = given(max_new_tokens=max_new_tokens, max_description_tokens=max_description_tokens)
     [reply] = generate(loaded, processor, [example], strategy, on_text=None if as_json else show, **limits)
-    typer.echo(json.dumps(dataclasses.asdict(reply), ensure_ascii=False) if as_json else "")
+    typer.echo(printable(json.dumps(dataclasses.asdict(reply), ensure_ascii=False)) if as_json else "")
     if reply.finish_reason == "length":
         typer.echo(f"The reply was cut off after {reply.new_tokens} tokens. Raise --max-new-tokens.", err=True)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..curation.settings import Step
-from ..errors import InputError
+from ..errors import InputError, printable
 from .options import DataOptions, EndpointOptions, given, make_endpoint, option, panel
 lazy from ..building.named_model import load_on_device
 lazy from ..curation import api, inputs
@@ -62,8 +62,8 @@ def curate(
     summary = api.curate(labeller, processor, examples, output, limit=limit, dry_run=dry_run, **options)
     for name, prompt in summary.first_prompts.items():
         typer.secho(f"The first prompt of {name}:", bold=True)
-        typer.echo(prompt + "\n")
-    typer.echo(summary)
+        typer.echo(printable(prompt, keep="\n\t") + "\n")
+    typer.echo(printable(summary, keep="\n"))
     if dry_run:
         typer.echo("This was a dry run: nothing was sent or written.")
         return

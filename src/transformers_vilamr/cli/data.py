@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ..errors import InputError, counted
+from ..data.problems import one_message_per_cause
+from ..errors import InputError, counted, printable
 from .options import DataOptions, given, option
 lazy from ..data.benchmarks import load_questions
 lazy from ..data.splitting import BY_MEDIA, DEFAULT_SIZES, save_splits, split_examples, split_paths
@@ -18,6 +19,7 @@ def check(
     data: Data,
     reading: DataOptions,
     training: Annotated[bool, option("Without it, only the checks that eval and curate make.")] = True,
+    without_media: Annotated[bool, option("Leave out images and audio, or allow none.", "--no-images")] = False,
     model: Annotated[str | None, option("Whose tokens to count. Defaults to the SmolVLM graft.")] = None,
     max_length: Annotated[int | None, option("Defaults to the model's context.", min=1)] = None,
     curriculum: Annotated[bool, option("Without it, data with pools trains in ordinary epochs.")] = True,
@@ -28,20 +30,16 @@ def check(
     """List every problem in the data, and show its pools, token lengths and training rounds."""
     settings = given(max_length=max_length, curriculum=curriculum, per_device_train_batch_size=batch_size)
     settings |= given(reasoning_ratios=reasoning_ratio, round_size=round_size)
-    found = inspect_data(data, reading, model, settings if training else None)
-    messages = [problem.message for problem in found.problems] + list(filter(None, [found.plan_problem]))
+    found = inspect_data(data, reading, model, settings if training else None, without_media)
+    messages = one_message_per_cause(found.problems) + list(filter(None, [found.plan_problem]))
     for message in messages:
-        typer.echo(_printable(message))
-    typer.echo("\n" * bool(messages) + "\n".join(_printable(f"{name:<9} {fact}") for name, fact in found.facts.items()))
+        typer.echo(printable(message))
+    typer.echo("\n" * bool(messages) + "\n".join(printable(f"{name:<9} {fact}") for name, fact in found.facts.items()))
     if messages:
         hint = " If it is not for training, as with audio or hidden answers, add --no-training."
-        raise InputError(f"'{data}' has {counted(len(messages), 'problem')}, listed above.{hint if training else ''}")
+        hint *= training and any(problem.field in (None, "answer", "audios") for problem in found.problems)
+        raise InputError(f"'{data}' has {counted(len(messages), 'problem')}, listed above.{hint}")
     typer.echo("No problems.")
-
-
-def _printable(text: str) -> str:
-    """A cell's line breaks and terminal codes are shown, not obeyed."""
-    return text if text.isprintable() else "".join(sign if sign.isprintable() else repr(sign)[1:-1] for sign in text)
 
 
 def split(

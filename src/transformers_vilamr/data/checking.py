@@ -13,8 +13,8 @@ lazy import datasets
 from .. import media
 from ..errors import FieldError, InputError
 from .problems import Problems
-from .record import Record, has_question, is_caption
-lazy from .loading import row_numbers
+from .record import Record, has_media, has_question, is_caption
+lazy from .loading import load_examples, row_numbers
 lazy from .tables.arrow import iterate_rows
 
 # A medium's digest and size, or why it cannot be read.
@@ -86,15 +86,81 @@ def check_examples(dataset: datasets.Dataset, *, needs_question: bool = True) ->
 
 def find_problems(dataset: datasets.Dataset, problems: Problems, *, needs_question: bool = True) -> CheckedRecords:
     """`check_examples` without the error: what is wrong goes into `problems`."""
+    if needs_question and len(dataset) > 1 and all(problem.field for problem in problems):
+        _check_has_questions(dataset)
     records = CheckedRecords(dataset)
+    no_file_exists = None  # Looked up at the first file that cannot be read.
     for position, record in enumerate(iterate_rows(dataset)):
-        errors = records.media_errors(position)
+        if errors := records.media_errors(position):
+            if no_file_exists is None:
+                no_file_exists = _first_path_if_none_exists(dataset)
+            errors = [_with_shared_cause(error, record, no_file_exists) for error in errors]
         if needs_question and not has_question(record) and not is_caption(record):
-            hint = f" If it is in another column ({', '.join(record['tags']):.200}), map that to `question`."
+            hint = f" If it is in another column ({', '.join(record['tags']):.200}), use --column question=NAME."
             errors.append(FieldError("it has no `question`." + hint * bool(record["tags"]), "question"))
         for error in errors:
             problems.add(position, record["id"], error)
     return records
+
+
+def has_any_media(dataset: datasets.Dataset) -> bool:
+    return any(map(has_media, iterate_rows(dataset.select_columns(list(_FIELDS)))))
+
+
+def no_media_error(name: object) -> InputError:
+    """For a file without any media, which would otherwise be answered or learnt blind."""
+    return InputError(
+        f"No row of '{name}' has an image or a clip. Add a column `image`, or map yours with --column image=NAME. "
+        "To use the text alone, pass --no-images (`without_media` in `evaluate`)."
+    )
+
+
+def leave_out_media(dataset: datasets.Dataset) -> datasets.Dataset:
+    no_media: dict[str, Any] = {"images": [], "audios": [], "image_marks": []}
+    return load_examples(record | no_media for record in iterate_rows(dataset)) if has_any_media(dataset) else dataset
+
+
+def _check_has_questions(dataset: datasets.Dataset) -> None:
+    """Without any question the columns have other names, and each row's problems would all follow from that."""
+    columns = {}
+    for record in iterate_rows(dataset):
+        if has_question(record) or is_caption(record):
+            return
+        columns |= record["tags"]
+    if columns:
+        raise InputError(
+            f"No row has a `question`, and these columns are no fields: {', '.join(columns):.300}. Map yours with "
+            "--column question=NAME (`columns` in Python), and likewise for `image` and `answer`."
+        )
+
+
+def _paths(cells: list[Any]) -> list[str]:
+    return [cell["path"] for cell in cells if cell["bytes"] is None]
+
+
+def _first_path_if_none_exists(dataset: datasets.Dataset) -> str:
+    first = ""
+    for row in iterate_rows(dataset.select_columns(list(_FIELDS))):
+        for path in _paths(row["images"] + row["audios"]):
+            if os.path.exists(path):  # noqa: PTH110
+                return ""
+            first = first or path
+    return first
+
+
+def _with_shared_cause(error: FieldError, record: Record, first_of_all_missing: str) -> FieldError:
+    """Files that are missing for one reason get the very same words, so that they are reported together."""
+    if not (paths := _paths(record[error.field])):  # type: ignore[literal-required]
+        return error
+    folders = [os.path.dirname(path) for path in paths]  # noqa: PTH120
+    if first_of_all_missing:
+        cause = f"{media.name_of(first_of_all_missing)} does not exist, nor does any other file that the data names"
+    elif absent := [folder for folder in folders if folder and not os.path.isdir(folder)]:  # noqa: PTH112
+        cause = f"the folder {media.name_of(absent[0])} does not exist"
+    else:
+        return error
+    remedy = "If the paths start in another folder, name it with --media-root (`media_root` in Python)."
+    return FieldError(f"in `{error.field}`, {cause}. {remedy}", error.field)
 
 
 def _inspect(rows: Iterable[Any]) -> Iterator[tuple[tuple[_Facts, ...], ...]]:

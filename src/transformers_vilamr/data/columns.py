@@ -163,7 +163,8 @@ def _check_nothing_is_lost(
             message = f"`{name}` is not a field. Rename it to `{meant}`, or map it to that or to `tags`."
             problems.append(FieldError(message, meant))
         elif "images" not in fields and "audios" not in fields and _looks_like_media(value):
-            message = f"`{name}` holds media, which would be left out. Map it to `images` or `audios`, or to `tags`."
+            message = f"`{name}` holds media, which would be left out. Map it to `images` or `audios`, or to `tags`"
+            message += f", as in --column images={name}."
             problems.append(FieldError(message, "images"))
         elif isinstance(value, list) and "choices" not in fields and _answer_points_into(value, fields):
             message = f"its `answer` is a letter, but it has no `choices`. Map `{name}` to that, or to `tags`."

@@ -145,7 +145,7 @@ class _Reader:
                     cells[field] = [self._to_cell(source, field) for source in cells[field]]
                 except InputError as error:
                     cells[field] = []
-                    problems.append(FieldError(f"in `{field}`, {error}", field))
+                    problems.append(FieldError(f"in `{field}`, {error}", field, getattr(error, "summary", None)))
             for problem in problems:
                 self.problems.add(position, cells["id"], problem)
             yield cells
@@ -154,7 +154,9 @@ class _Reader:
         self.has_media = True
         if media.is_url(source):
             if self._fetch is None:
-                raise InputError(f"{media.name_of(source)} is a URL. To download it, pass `allow_urls` (--allow-urls).")
+                remedy = "To download it, pass `allow_urls` (--allow-urls)."
+                summary = f"a file in `{field}` is a URL. {remedy}"
+                raise FieldError(f"{media.name_of(source)} is a URL. {remedy}", field, summary)
             source = self._fetch(source)
         if isinstance(source, str):
             return {"bytes": None, "path": source}

@@ -14,9 +14,7 @@ from typing import Any
 from transformers import PreTrainedModel, ProcessorMixin
 
 from ..chat.prompts import Prompts, Strategy
-from ..data.checking import check_examples
-from ..data.loading import load_examples
-from ..data.tables.arrow import iterate_rows
+from ..data.checking import check_examples, leave_out_media, no_media_error
 from ..errors import InputError, RowError, counted
 from ..generation.api import generate
 from ..generation.endpoint import Endpoint
@@ -34,7 +32,6 @@ from .task import Task
 
 # What a model is shown, besides the media. Answers and tags can be corrected without generating again.
 _INPUT_FIELDS = ("id", "question", "context", "system", "instruction", "history", "choices", "description")
-_NO_MEDIA: dict[str, Any] = {"images": [], "audios": [], "image_marks": [], "description": None}
 _DESCRIPTION_FIELDS = ("description_tokens", "description_finish_reason")
 # Spelt out in the record of a run, so that it does not matter whether a caller gives them.
 _GENERATE_DEFAULTS = {"seed": 0} | {
@@ -64,6 +61,9 @@ class Evaluation:
             raise InputError("A strategy is named twice.")
         if unrecordable := [name for name, value in options.items() if not isinstance(value, _PLAIN)]:
             raise InputError(f"`{unrecordable[0]}` is not a plain value, so a run cannot record it. Leave it out.")
+        if task.is_file_without_media and not without_media:
+            raise no_media_error(task.name)
+        without_media &= not task.is_file_without_media  # With nothing to leave out, it is an ordinary run.
         self.task, self.output_dir, self.without_media, self.batch_size = task, output_dir, without_media, batch_size
         self.keep_going = keep_going
         self.strategies = [Prompts(strategy=strategy).strategy for strategy in strategies]  # It checks the name.
@@ -72,8 +72,7 @@ class Evaluation:
         self.options = named | options
         self.processes = Processes()
 
-        blind = (record | _NO_MEDIA for record in iterate_rows(task.dataset))
-        self._records = check_examples(load_examples(blind) if without_media else task.dataset)
+        self._records = check_examples(leave_out_media(task.dataset) if without_media else task.dataset)
         self._media_keys: list[str | None] = []
         self._settings = {"command": "eval", "without_media": without_media, "rows": len(task.questions)}
         self._settings |= {"data_digest": digest(self._read_inputs()), **named, "generation_options": options}

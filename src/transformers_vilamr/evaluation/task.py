@@ -12,6 +12,7 @@ import datasets
 from .. import media
 from ..data.benchmarks import BENCHMARKS, Benchmark, load_questions
 from ..data.benchmarks.mmbench import write_submission
+from ..data.checking import has_any_media
 from ..data.tables.arrow import iterate_rows
 from ..errors import InputError
 from ..runs.writing import replacing, write_json
@@ -52,6 +53,7 @@ class Task:
         self.dataset = load_questions(data, **load_options)
         self.questions = [_without_media(record) for record in iterate_rows(self.dataset)]
         self._all_rows = len(self.questions)
+        self.is_file_without_media = isinstance(data, str | os.PathLike) and not has_any_media(self.dataset)
         self.judge = judge
         open_rows = [question for question in self.questions if not question["choices"]]
         benchmarks = {BENCHMARKS.get(source) for source in {question["source"] for question in open_rows}}
@@ -127,7 +129,7 @@ class Task:
         if {question["source"] for question in self.questions} <= {name for name in BENCHMARKS if "mmbench" in name}:
             with replacing(folder / "submission.xlsx") as scratch:
                 write_submission(self.dataset, answers, scratch)
-        elif any(row.gold is None for row in rows):
+        elif any(row.gold is None and row.score is None for row in rows):
             write_json(folder / "submission.json", answers)
 
 

@@ -15,7 +15,7 @@ from ..chat.prompts import Prompts
 from ..checkpoints.loading import find_base, is_adapter, load_processor
 from ..constants import DEFAULT_DONOR
 from ..data.benchmarks import load_questions
-from ..data.checking import find_problems
+from ..data.checking import find_problems, has_any_media, leave_out_media, no_media_error
 from ..data.loading import row_numbers
 from ..data.problems import DataError, Problem, Problems
 from ..errors import InputError, counted
@@ -40,19 +40,28 @@ class Inspection:
 
 
 def inspect_data(
-    data: Any, data_options: dict[str, Any], model: str | None = None, training: dict[str, Any] | None = None
+    data: Any,
+    data_options: dict[str, Any],
+    model: str | None = None,
+    training: dict[str, Any] | None = None,
+    without_media: bool = False,
 ) -> Inspection:
     """
     Args:
         data: What `load_questions` takes, with `data_options`.
         model: A Hub id or folder, of which only the processor and the config are read. Defaults to the SmolVLM graft.
         training: Fields of `ViLaMRTrainingConfig`. Without them, only the checks that need no model are made.
+        without_media: Leave out images and audio. Otherwise a file that has none is an error.
     """
     try:
         dataset = load_questions(data, **data_options)
         problems = Problems(row_numbers(dataset))
     except DataError as error:
         dataset, problems = error.dataset, error.problems
+    if without_media and not problems:
+        dataset = leave_out_media(dataset)
+    elif isinstance(data, str) and not problems and not has_any_media(dataset):
+        raise no_media_error(data)
 
     if training is None:
         records = find_problems(dataset, problems)

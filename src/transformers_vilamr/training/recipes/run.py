@@ -15,6 +15,7 @@ from ...building.named_model import load_pretrained
 from ...checkpoints.loading import find_base, is_adapter
 from ...checkpoints.resuming import last_checkpoint
 from ...checkpoints.saving import finish_save
+from ...data.checking import has_any_media, leave_out_media, no_media_error
 from ...data.loading import load_examples
 from ...errors import InputError, blaming_input, check_is_known
 from ..configuration import ViLaMRTrainingConfig
@@ -86,7 +87,10 @@ def _load_data(train_name: str, recipe: RecipeArguments) -> dict[str, Any]:
     def load(name: str, split: str | None) -> datasets.Dataset:
         config = recipe.dataset_config if name == train_name else None
         options = {option: getattr(recipe, option) for option in ("columns", "encoding", "allow_urls")}
-        return load_examples(name, recipe.media_root, config=config, split=split, **options)
+        dataset = load_examples(name, recipe.media_root, config=config, split=split, **options)
+        if not (recipe.no_images or has_any_media(dataset)):
+            raise no_media_error(name)
+        return leave_out_media(dataset) if recipe.no_images else dataset
 
     data = {"train_dataset": load(train_name, recipe.dataset_train_split)}
     if recipe.eval_dataset_name or recipe.dataset_test_split:

@@ -35,6 +35,7 @@ class RecipeArguments:
     columns: dict | str | None = None
     encoding: str | None = None
     allow_urls: bool = False
+    no_images: bool = False
     image_processor_options: dict | str | None = None
     overwrite_output_dir: bool = False
 

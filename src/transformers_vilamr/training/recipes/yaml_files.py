@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,8 @@ def _compose(content: bytes | str, source: str) -> yaml.Node | None:
     except yaml.MarkedYAMLError as error:
         mark: Any = error.problem_mark
         problem = "YAML takes spaces, not tabs" if mark.buffer[mark.pointer] == "\t" else error.problem
+        if re.search("[:\n-]\xa0", mark.buffer):  # As in text that was copied from a web page.
+            problem = "the file has no-break spaces. Type plain ones in their place"
         raise InputError(f"{source} is not valid YAML at line {mark.line + 1}: {problem}.") from None
     except yaml.YAMLError, ValueError, OverflowError:  # The last two are from escapes that name no character.
         raise InputError(f"{source} is not Unicode text. Save it as UTF-8.") from None
