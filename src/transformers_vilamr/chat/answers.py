@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from ..data.cells import LETTERS
+from .thoughts import split_thoughts
 
 # "Answer:", "the final answer is", "the correct option is:", a heading "Answer", and their like.
 # The lookahead for the first letter changes no match. It only makes the search faster.
@@ -108,7 +109,7 @@ def extract_answer(text: str, *, reasoned: bool) -> str | None:
 
 
 def _after_thinking(text: str) -> str:
-    spoken = text.rpartition("</think>")[2].partition("<think>")[0]  # A thought that never ends was cut off.
+    spoken = split_thoughts(text).reply
     return _OTHER_LABEL.sub("\nAnswer: ", spoken).replace("</answer>", "\n").strip()
 
 

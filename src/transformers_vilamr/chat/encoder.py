@@ -1,7 +1,8 @@
 """Messages to token ids, position ids and labels, for training and generation alike."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,13 +14,13 @@ from ..runtime.families import GRID, Family
 from .media_inputs import MediaProcessor, PreparedMedium
 from .messages import Message, media_of
 from .template import ChatTemplate
+from .training_text import EDGE, texts_to_train
 
 IGNORED = -100
-# A generation prompt may end in a few tokens that a finished turn lacks, such as an empty thinking block.
-_LONGEST_PROMPT_ENDING = 8
 
 # `MediaProcessor.prepare` or `MediaProcessor.layout`, perhaps behind a cache.
 type Prepare = Callable[[Medium], PreparedMedium]
+type Media = Sequence[tuple[Medium, PreparedMedium]]
 
 
 class MediaSpan(NamedTuple):
@@ -37,12 +38,19 @@ class EncodedChat:
     labels: list[int]  # The ids of the replies and of their stop tokens, and IGNORED elsewhere.
     media: list[MediaSpan]
 
+    def identity(self) -> list[int]:
+        """The ids, with a number from each medium's digest in place of its tokens: all images have the same ids."""
+        identity = list(self.ids)
+        for start, end, medium, _ in self.media:
+            identity[start:end] = [~int(medium.digest, 16)] * (end - start)
+        return identity
+
 
 class ChatEncoder:
     """It holds no model, so that dataloader workers can take a copy."""
 
-    def __init__(self, processor: ProcessorMixin, family: Family | None = None) -> None:
-        self.template = ChatTemplate(processor)
+    def __init__(self, processor: ProcessorMixin, family: Family | None = None, thinking: bool | None = None) -> None:
+        self.template = ChatTemplate(processor, thinking)
         self.media = MediaProcessor(processor)
         self.tokenizer = processor.tokenizer
         self.family = family
@@ -50,39 +58,38 @@ class ChatEncoder:
     def prompt(self, messages: list[Message], prepare: Prepare) -> EncodedChat:
         """The chat, ready for the model's reply."""
         media = [(medium, prepare(medium)) for medium in media_of(messages)]
-        ids = self._tokenize(self.template.render(messages, add_generation_prompt=True), media)
+        ids = self.template.tokenize(self._with_margins(self.template.render(messages, True), media))
         return self._expand(ids, [IGNORED] * len(ids), media)
 
-    def labelled(self, messages: list[Message], prepare: Prepare) -> EncodedChat:
-        """The chat with labels on its trained replies."""
-        template, media = self.template, [(medium, prepare(medium)) for medium in media_of(messages)]
+    def labelled(self, messages: list[Message], prepare: Prepare) -> Iterator[EncodedChat]:
+        """The sequences that teach the chat's trained replies. The first is the whole chat, and mostly the only one."""
+        for text, replies, shown in texts_to_train(self.template, messages):
+            media = [(medium, prepare(medium)) for medium in media_of(shown)]
+            yield self._expand(*self._label(text, replies, media), media)
 
-        def tokenize(turns: list[Message], add_generation_prompt: bool = False) -> list[int]:
-            text = template.render(turns, add_generation_prompt)
-            return self._tokenize(text if add_generation_prompt or template.closes_replies else text.rstrip(), media)
-
-        ids, stop = tokenize(messages), template.stop_token_id
+    def _label(self, text: str, replies: list[range], media: Media) -> tuple[list[int], list[int]]:
+        """Ids with labels on these ranges of the text, and on the stop token after each."""
+        edges = [edge for reply in replies for edge in (reply.start, reply.stop)]
+        pieces = [text[start:stop] for start, stop in itertools.pairwise([0, *edges])]
+        pieces = self._with_margins(EDGE.join(pieces), media).split(EDGE)
+        template, stop = self.template, self.template.stop_token_id
+        ids = template.tokenize("".join(pieces))
+        offsets, labels = _token_offsets(pieces, template.tokenize), [IGNORED] * (len(ids) + 1)
         if not template.closes_replies:
             ids.append(stop)
-        labels = [IGNORED] * len(ids)
-        for index in (index for index, message in enumerate(messages) if message["trained"]):
-            # A reply starts where generation would start, and users' text cannot hold the stop token.
-            prompt = tokenize(messages[:index], add_generation_prompt=True)
-            start = common_prefix_length(prompt, ids)
-            if len(prompt) - start > _LONGEST_PROMPT_ENDING or stop not in ids[start:]:
-                raise InputError("the chat template rewrites earlier turns, so the replies in it cannot be found.")
-            end = ids.index(stop, start) if template.closes_replies else len(tokenize(messages[: index + 1]))
+        for start, end in itertools.batched(offsets, 2, strict=True):
+            end -= template.closes_replies
             labels[start : end + 1] = [*ids[start:end], stop]
-        return self._expand(ids[: end + 1], labels[: end + 1], media)
+        return ids, labels[: len(ids)]
 
-    def plain_caption(self, messages: list[Message], prepare: Prepare) -> EncodedChat:
+    def plain_caption(self, messages: list[Message], prepare: Prepare) -> Iterator[EncodedChat]:
         """The images and the last reply with no chat text around them, as in the paper's first stage."""
         media = [(medium, prepare(medium)) for medium in media_of(messages)]
         prompt = self.tokenizer.encode(self._with_margins(self.media.placeholder("image") * len(media), media))
         text = messages[-1]["content"][0]["text"]
         caption = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
         caption.append(self.template.stop_token_id)
-        return self._expand([*prompt, *caption], [*[IGNORED] * len(prompt), *caption], media)
+        yield self._expand([*prompt, *caption], [*[IGNORED] * len(prompt), *caption], media)
 
     def position_ids(self, chat: EncodedChat) -> torch.Tensor:
         """(axes, tokens). A model cannot number the tokens itself once several chats are one sequence."""
@@ -96,17 +103,14 @@ class ChatEncoder:
             positions[:, end:] -= end - start - max(sides)
         return positions
 
-    def _tokenize(self, text: str, media: Sequence[tuple[Medium, PreparedMedium]]) -> list[int]:
-        return self.template.tokenize(self._with_margins(text, media))
-
-    def _with_margins(self, text: str, media: Sequence[tuple[Medium, PreparedMedium]]) -> str:
+    def _with_margins(self, text: str, media: Media) -> str:
         for kind in {medium.kind for medium, _ in media}:
             placeholder = self.media.placeholder(kind)
             texts = [placeholder.join(prepared.margins) for medium, prepared in media if medium.kind == kind]
             text = self.template.replace(text, placeholder, texts)
         return text
 
-    def _expand(self, ids: list[int], labels: list[int], media: Sequence[tuple[Medium, PreparedMedium]]) -> EncodedChat:
+    def _expand(self, ids: list[int], labels: list[int], media: Media) -> EncodedChat:
         """Put each medium's tokens in place of its placeholder."""
         spans, end = [], 0
         for medium, prepared in media:
@@ -118,6 +122,17 @@ class ChatEncoder:
             ids[start : start + 1], labels[start : start + 1] = prepared.ids, [IGNORED] * len(prepared.ids)
             spans.append(MediaSpan(start, end := start + len(prepared.ids), medium, prepared))
         return EncodedChat(ids, labels, spans)
+
+
+def _token_offsets(pieces: list[str], tokenize: Callable[[str], list[int]]) -> list[int]:
+    """Where each piece ends in the tokens of all of them. A token that spans two pieces counts for the later one."""
+    offsets, length = [], len(tokenize(pieces[0]))
+    # Only three pieces are tokenised at a time, which keeps a long chat linear. The first gives the other two context.
+    for before, piece, following in zip(["", *pieces], pieces, pieces[1:], strict=False):
+        shorter, longer = tokenize(before + piece), tokenize(before + piece + following)
+        offsets.append(length - len(shorter) + common_prefix_length(shorter, longer))
+        length += len(longer) - len(shorter)
+    return [*offsets, length]
 
 
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:

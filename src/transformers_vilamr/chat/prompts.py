@@ -12,6 +12,7 @@ STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
 
 # Every processor saves its tokenizer's settings, so these travel with adapters and with other VLMs too.
 _TOKENIZER_KEY = "vilamr_prompts"
+_THINKING_KEY = "vilamr_thinking"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,4 +59,15 @@ class Prompts:
 
     def store_in(self, processor: ProcessorMixin) -> None:
         """Make these the processor's prompts. `save_pretrained` keeps them."""
+        store_thinking(processor, choose_thinking(processor, None))
         processor.tokenizer.init_kwargs[_TOKENIZER_KEY] = dataclasses.asdict(self)
+
+
+def choose_thinking(processor: ProcessorMixin, asked: bool | None) -> bool | None:
+    """As asked, or as the model was tuned, or else off. A tuned model that does not say keeps its template's way."""
+    settings = getattr(processor, "tokenizer", processor).init_kwargs
+    return settings.get(_THINKING_KEY, None if _TOKENIZER_KEY in settings else False) if asked is None else asked
+
+
+def store_thinking(processor: ProcessorMixin, thinking: bool | None) -> None:
+    processor.tokenizer.init_kwargs[_THINKING_KEY] = thinking

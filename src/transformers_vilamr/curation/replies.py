@@ -3,12 +3,12 @@
 import re
 
 from ..chat.answers import comparable, extract_choice
+from ..chat.thoughts import split_thoughts
 from ..data.record import LETTERS, Record
 from .task_types import MEANINGS
 
 CRITERIA = ("faithfulness", "relevance", "completeness")
 
-_THINKING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
 _ANSWER_LABEL = re.compile(r"(?:\*\*)?\b(?:(?:the )?(?:final|correct) |the )?answer(?:\*\*)?:(?:\*\*)?", re.IGNORECASE)
 _MENTION_OF_THE_PROMPT = re.compile(
     r"\b(?:the draft|expected answer|(?:given|provided|original|raw) (?:rationale|reasoning))\b", re.IGNORECASE
@@ -23,10 +23,10 @@ class InvalidReply(ValueError):
 
 
 def visible_text(text: str, cut_off: bool) -> str:
-    """The reply without the thoughts that some servers leave in front of it."""
+    """The reply without the thoughts that a journal may hold in front of it."""
     if cut_off:
         raise InvalidReply("it reached the limit on new tokens")
-    if not (text := _THINKING.sub("", text).strip()):
+    if not (text := split_thoughts(text).reply):
         raise InvalidReply("it has no text")
     return text
 

@@ -34,6 +34,7 @@ class Prediction:
     seconds: float | None = None
     media_key: str | None = None
     error: str | None = None
+    thoughts: str | None = None
 
     @classmethod
     def from_reply(cls, reply: Reply, **fields: Any) -> Self:

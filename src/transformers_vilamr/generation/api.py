@@ -34,6 +34,7 @@ def generate(
     max_new_tokens: int = 512,
     max_description_tokens: int = _DEFAULT_DESCRIPTION_TOKENS,
     prompts: Prompts | None = None,
+    thinking: bool | None = None,
     confidence_threshold: float = 0.8,
     batch_size: int | None = None,
     seed: int | None = None,
@@ -54,6 +55,7 @@ def generate(
         max_new_tokens: The limit for each reply.
         max_description_tokens: The limit for each description.
         prompts: Defaults to the ones that the model was tuned with.
+        thinking: Whether a thinking model thinks before each turn. Defaults to how it was tuned, or else to off.
         confidence_threshold: `"auto"` keeps a direct answer that is at least this probable.
         batch_size: The most rows that run together. By default it follows the free memory, or an endpoint's
             `concurrency`.
@@ -76,7 +78,10 @@ def generate(
     prompts = prompts or Prompts.from_processor(processor)
     replies: dict[int, Reply] = {}
 
-    with open_backend(model, processor, batch_size, generation_options) as backend, _progress(len(records)) as bar:
+    with (
+        open_backend(model, processor, batch_size, generation_options | {"thinking": thinking}) as backend,
+        _progress(len(records)) as bar,
+    ):
 
         def collect(index: int, reply: Reply) -> None:
             replies[index] = reply
@@ -110,6 +115,7 @@ def describe(
     *,
     max_description_tokens: int = _DEFAULT_DESCRIPTION_TOKENS,
     prompts: Prompts | None = None,
+    thinking: bool | None = None,
     batch_size: int | None = None,
     seed: int | None = None,
     **generation_options: Any,
@@ -125,7 +131,7 @@ def describe(
     records = [to_record(row, position) for position, row in enumerate(checked.rows)]
     prompts = prompts or Prompts.from_processor(processor)
     seeds = random.Random(_seed_or_draw(seed, generation_options))
-    with open_backend(model, processor, batch_size, generation_options) as backend:
+    with open_backend(model, processor, batch_size, generation_options | {"thinking": thinking}) as backend:
         groups: dict[object, list[int]] = {}
         for index, record in enumerate(checked):
             try:

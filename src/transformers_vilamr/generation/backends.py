@@ -20,9 +20,10 @@ lazy from .plain import PlainBackend
 def open_backend(
     model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None, batch_size: int | None, options: dict[str, Any]
 ) -> contextlib.AbstractContextManager[Backend]:
-    """`options` are fields of `GenerationConfig`."""
+    """`options` are `thinking` and fields of `GenerationConfig`."""
     if isinstance(model, Endpoint):
         return contextlib.closing(EndpointBackend(model, options, batch_size))
-    local = LocalModel(model, processor, options)
+    settings = {name: value for name, value in options.items() if name != "thinking"}
+    local = LocalModel(model, processor, settings, options.get("thinking"))
     backend = Engine if can_run_unpadded(model) and is_supported(local.config) else PlainBackend
     return contextlib.nullcontext(backend(local, batch_size))

@@ -8,13 +8,19 @@ from transformers import GenerationConfig, PreTrainedModel, ProcessorMixin
 
 from ..chat.encoder import ChatEncoder
 from ..chat.messages import Message
+from ..chat.prompts import choose_thinking
 from ..chat.template import ChatTemplate
+from ..chat.thoughts import MARKS, Split, split_thoughts
 from ..errors import InputError
 from ..runtime.families import context_length, family_of
 from ..runtime.views import inference_view
 from .requests import Completion
 
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p")
+
+
+class NaNLogitsError(InputError):
+    """No request is at fault, so the whole run stops."""
 
 
 def stop_token_ids(config: GenerationConfig, template: ChatTemplate) -> list[int]:
@@ -24,10 +30,16 @@ def stop_token_ids(config: GenerationConfig, template: ChatTemplate) -> list[int
 
 
 class LocalModel:
-    def __init__(self, model: PreTrainedModel, processor: ProcessorMixin, options: dict[str, Any]) -> None:
-        self.encoder = ChatEncoder(processor, family_of(model))
+    def __init__(
+        self, model: PreTrainedModel, processor: ProcessorMixin, options: dict[str, Any], thinking: bool | None
+    ) -> None:
+        self.encoder = ChatEncoder(processor, family_of(model), choose_thinking(processor, thinking))
         self.model = inference_view(model)
         self.context_length = context_length(model)
+        tokenizer, marks = self.encoder.tokenizer, "".join([*MARKS, *MARKS.values()])
+        special = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        structure = special.keys() & set(self.encoder.template.structure_tokens)
+        self._unspoken = {special[token] for token in structure if token not in marks}
 
         self.config = copy.deepcopy(model.generation_config)
         if unknown := sorted(options.keys() - vars(GenerationConfig()).keys()):
@@ -55,9 +67,10 @@ class LocalModel:
             return max_new_tokens
         return min(max_new_tokens, max(self.context_length - prompt_length, 1))
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int]) -> Split:
         ids = ids[:-1] if ids and ids[-1] in self.config.eos_token_id else ids
-        return self.encoder.tokenizer.decode(ids, skip_special_tokens=True).strip()
+        text = self.encoder.tokenizer.decode([token for token in ids if token not in self._unspoken])
+        return split_thoughts(self.encoder.template.open_thought + text)
 
     def completion(self, ids: Sequence[int], logprobs: Sequence[float] | None, context: object = None) -> Completion:
         stopped = bool(ids) and ids[-1] in self.config.eos_token_id
@@ -65,4 +78,13 @@ class LocalModel:
         if logprobs is not None:
             texts = [self.encoder.tokenizer.decode([token]) for token in ids[: len(ids) - stopped]]
             token_logprobs = list(zip(texts, logprobs, strict=False))
-        return Completion(self.decode(ids), len(ids), "stop" if stopped else "length", token_logprobs, context)
+        thoughts, text = self.decode(ids)
+        return Completion(text, len(ids), "stop" if stopped else "length", token_logprobs, context, thoughts)
+
+
+def check_logits_are_numbers(are_numbers: bool) -> None:
+    if not are_numbers:
+        raise NaNLogitsError(
+            "The model's logits are NaN. Either its weights are, as after a training run that diverged, or its "
+            "activations overflow float16. Use an earlier checkpoint, or bfloat16 or float32."
+        )

@@ -6,13 +6,19 @@ import dataclasses
 
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
+from transformers import LogitsProcessorList
 
 from ..chat.messages import Message, media_of
 from ..errors import InputError
-from .local import LocalModel
+from .local import LocalModel, NaNLogitsError, check_logits_are_numbers
 from .requests import Completion, Request, RequestQueue
 
 _DEFAULT_BATCH_SIZE = 16
+
+
+def _checked(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    check_logits_are_numbers(not scores.isnan().any())
+    return scores
 
 
 class PlainBackend:
@@ -30,6 +36,8 @@ class PlainBackend:
     def _complete(self, batch: list[Request], queue: RequestQueue) -> None:
         try:
             completions = self._generate(batch)
+        except NaNLogitsError:
+            raise
         except InputError as error:
             if len(batch) == 1:
                 queue.fail(batch[0], error)
@@ -86,7 +94,11 @@ class PlainBackend:
                 torch.manual_seed(batch[0].seed)
             # Under FSDP each rank holds the whole model here, and must not wait for the others' steps.
             output = model.generate(
-                **inputs, generation_config=config, tokenizer=local.encoder.tokenizer, synced_gpus=False
+                **inputs,
+                generation_config=config,
+                tokenizer=local.encoder.tokenizer,
+                synced_gpus=False,
+                logits_processor=LogitsProcessorList([_checked]),
             )
 
         logprobs = None

@@ -13,13 +13,14 @@ FinishReason = Literal["stop", "length"]
 
 @dataclasses.dataclass
 class Completion:
-    text: str
+    text: str  # Without the thoughts.
     num_tokens: int  # The stop token included.
     finish_reason: FinishReason
     # The text and the log-probability of each token before the stop token, if the request asked for them.
     token_logprobs: list[tuple[str, float]] | None = None
     # What the back end kept of its work, if the request asked it to.
     context: object = None
+    thoughts: str | None = None
 
 
 @dataclasses.dataclass

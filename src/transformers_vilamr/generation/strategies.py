@@ -30,7 +30,8 @@ class Reply:
         id: The example's.
         strategy: The path that was taken. Under `auto`, or with nothing to describe, it is not the one asked for.
         description: What Chain-of-Description saw before the question. None without it.
-        text: The whole reply to the question.
+        thoughts: What a thinking model thought before it replied to the question.
+        text: The whole reply to the question, without the thoughts.
         answer: The final answer without the reasoning; the letter if there are choices. None if it cannot be read.
         choice: The chosen letter. None for an open question, or if the reply names no option.
         new_tokens: Tokens generated for the question, with those of a first try under `auto`.
@@ -43,6 +44,7 @@ class Reply:
     id: str
     strategy: Strategy
     description: str | None
+    thoughts: str | None = None
     text: str
     answer: str | None
     choice: str | None
@@ -225,6 +227,7 @@ class Planner:
             id=record["id"],
             strategy=paths[reasoned],
             description=None,
+            thoughts=completion.thoughts,
             text=completion.text,
             answer=answer,
             choice=answer if record["choices"] else None,

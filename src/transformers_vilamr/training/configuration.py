@@ -46,6 +46,10 @@ class ViLaMRTrainingConfig(SFTConfig):
             "the conv features are raw, and to `learning_rate` otherwise."
         },
     )
+    thinking: bool | None = field(
+        default=None,
+        metadata={"help": "For a thinking model's template. Defaults to on for replies with thoughts, or else to off."},
+    )
     freeze_towers: bool = field(default=True, metadata={"help": "If false, the image encoders train too."})
     freeze_language_model: bool = field(default=False, metadata={"help": "Train only the connector, as in Stage I."})
     plain_captions: bool = field(

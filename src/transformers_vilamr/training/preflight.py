@@ -14,6 +14,7 @@ from transformers import logging
 from ..chat.media_inputs import PreparedMedium
 from ..chat.messages import Message, media_of
 from ..chat.prompts import Strategy
+from ..chat.thoughts import has_thoughts
 from ..data.checking import CheckedRecords, find_problems
 from ..data.loading import row_numbers
 from ..data.problems import Problems
@@ -111,7 +112,11 @@ class RowMeasurer:
         """The digests of the row's images, its estimated length and its text."""
         messages = self._by_letter.messages(record)
         images = media_of(messages)
-        text = "\0".join([part.get("text", "") for message in messages for part in message["content"]]).encode()
+        texts = [part.get("text", "") for message in messages for part in message["content"]]
+        thoughts = [message["reasoning_content"] for message in messages if "reasoning_content" in message]
+        text = "\0".join(texts + thoughts).encode()
+        if self.collator.encoder.template.refuses_thoughts and has_thoughts(messages):
+            raise InputError("its reply has thoughts, but `thinking` is off. Turn it on, or remove them.")
         fixed_length = self._template_length(messages) + sum([self.layout(image).num_tokens for image in images])
         # A token holds at least a byte, so most rows are known to fit without being tokenised.
         most = fixed_length + len(text) + max(map(len, map(str.encode, record["choices"])), default=0)
@@ -123,15 +128,18 @@ class RowMeasurer:
         return tuple([image.digest for image in images]), fixed_length + len(text) // _BYTES_PER_TOKEN, text
 
     def count_tokens(self, record: Record) -> int:
-        return len(self.collator.encode(self.collator.messages(record), self.layout).ids)
+        return len(next(self.collator.encode(self.collator.messages(record), self.layout)).ids)
 
     def _template_length(self, messages: list[Message]) -> int:
         """Labels one chat of each shape, which also shows whether the template takes such chats."""
-        shape = tuple([(message["role"], *[part["type"] for part in message["content"]]) for message in messages])
+        shape = tuple([(one["role"], len(one), *[part["type"] for part in one["content"]]) for one in messages])
         if shape not in self._template_lengths:
             blank = [
-                message | {"content": [part | {"text": "x"} for part in message["content"]]} for message in messages
+                message
+                | {"content": [part | {"text": "x"} for part in message["content"]]}
+                | dict.fromkeys(message.keys() & {"reasoning_content"}, "x")
+                for message in messages
             ]
-            chat = self.collator.encode(blank, self.layout)
+            chat = next(self.collator.encode(blank, self.layout))
             self._template_lengths[shape] = len(chat.ids) - sum(span.end - span.start - 1 for span in chat.media)
         return self._template_lengths[shape]

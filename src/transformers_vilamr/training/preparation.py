@@ -5,13 +5,16 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import datasets
 import torch
 from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments, set_seed
 
 from ..chat.encoder import ChatEncoder
-from ..chat.prompts import Prompts
+from ..chat.prompts import Prompts, choose_thinking
+from ..chat.thoughts import split_reply
 from ..checkpoints.loading import load_model, load_processor
 from ..data.loading import load_examples
+from ..data.tables.arrow import iterate_rows
 from ..runtime.families import can_run_unpadded, family_of, without_adapters
 from .batches.collator import RecordCollator
 from .batches.feature_cache import FeatureCache, default_directory
@@ -60,13 +63,27 @@ def load_eval_examples(source: Any) -> Any:
     return None if source is None else load_examples(source)
 
 
+def thinking_for(dataset: datasets.Dataset, processor: ProcessorMixin, asked: bool | None) -> bool | None:
+    """Unless it is asked to be off, it is on if a reply has thoughts."""
+    if asked is None:
+        for row in iterate_rows(dataset.remove_columns(["images", "audios"])):
+            last = {
+                "content": row["rationale"] or row["answer"] or "",
+                "reasoning_content": row.get("reasoning_content"),
+            }
+            replies = [last, *(turn for turn in row["history"][1::2] if turn["trained"])]
+            if any(split_reply(reply["content"], reply.get("reasoning_content")).thoughts for reply in replies):
+                return True
+    return choose_thinking(processor, asked)
+
+
 def build_input_pipeline(
     model: PreTrainedModel, processor: ProcessorMixin, prompts: Prompts, args: ViLaMRTrainingConfig, needs_logits: bool
 ) -> tuple[RecordCollator, FrozenTowers | None]:
     """The collator and, where the towers can run ahead of the forward pass, what turns its images into features."""
     inner, family = without_adapters(model), family_of(model)
     collator = RecordCollator(
-        encoder=ChatEncoder(processor, family),
+        encoder=ChatEncoder(processor, family, args.thinking),
         prompts=prompts,
         plain_captions=args.plain_captions,
         packs=args.pack_rows and can_run_unpadded(model) and not needs_logits,

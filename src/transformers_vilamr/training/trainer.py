@@ -18,7 +18,7 @@ from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 from trl import SFTTrainer
 
 from ..chat.media_inputs import concatenate
-from ..chat.prompts import Prompts
+from ..chat.prompts import Prompts, store_thinking
 from ..checkpoints import resuming
 from ..checkpoints.adapters import AdapterSaver, save_final
 from ..checkpoints.loading import load_processor
@@ -99,6 +99,7 @@ class ViLaMRTrainer(SFTTrainer):
         self.model_accepts_loss_kwargs = True
         trainable.freeze_and_upcast(self.model, args, has_adapter)
         self._inner = without_adapters(self.model)
+        self.args.thinking = preparation.thinking_for(self.train_dataset, processor, args.thinking)
         self.data_collator, self._frozen_towers = preparation.build_input_pipeline(
             self.model, processor, prompts or Prompts.from_processor(processor), self.args, self._needs_logits
         )
@@ -128,6 +129,7 @@ class ViLaMRTrainer(SFTTrainer):
         seen_once = self.schedule.images_seen_once(args.per_device_train_batch_size)
         self._seen_once = {f"{collator.fingerprint}-{key}" for key in seen_once}
         if not args.plain_captions:
+            store_thinking(self.processing_class, args.thinking)
             dataclasses.replace(collator.prompts, strategy=data.strategy).store_in(self.processing_class)
         fsdp_checkpoints = self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.activation_checkpointing
         if args.checkpoint_if_needed and not fsdp_checkpoints:

@@ -23,13 +23,15 @@ _PROBE_TOKENS = 16
 def sampling_fields(options: dict[str, Any]) -> Body:
     """The API's form of `generate`'s options. As with a local model, decoding is greedy unless they ask otherwise."""
     options = {name: value for name, value in options.items() if value is not None}
+    # The field of vLLM, SGLang and llama.cpp. OpenAI would refuse it, so it is sent only if asked for.
+    thinking = {"chat_template_kwargs": {"enable_thinking": options.pop("thinking")}} if "thinking" in options else {}
     if unknown := sorted(options.keys() - {"do_sample", "temperature", "top_p"}):
         raise InputError(
             f"`{unknown[0]}` cannot be sent to an endpoint, which takes `do_sample`, `temperature` and `top_p`. If the "
             "server has a field of its own for it, put that in the endpoint's `extra_body`."
         )
     samples = options.pop("do_sample", bool(options)) and options.get("temperature") != 0
-    return {"temperature": 1.0, **options} if samples else {"temperature": 0}
+    return thinking | ({"temperature": 1.0, **options} if samples else {"temperature": 0})
 
 
 def to_request(turn: Request, endpoint: Endpoint, sampling: Body) -> Body:

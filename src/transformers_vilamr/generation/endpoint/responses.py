@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from pydantic import AliasPath, BaseModel, Field, ValidationError
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 from transformers import logging
 
+from ...chat.thoughts import split_thoughts
 from ..requests import Completion, FinishReason, Request
 from . import EndpointError, EndpointFatalError, EndpointInternalError, EndpointRowError
 
@@ -24,6 +25,10 @@ class _Token(BaseModel):
 
 class _Choice(BaseModel, validate_by_name=True):
     content: str | None = Field(None, validation_alias=AliasPath("message", "content"))
+    thoughts: str | None = Field(
+        None,
+        validation_alias=AliasChoices(*(AliasPath("message", name) for name in ("reasoning_content", "reasoning"))),
+    )
     refusal: str | None = Field(None, validation_alias=AliasPath("message", "refusal"))
     tokens: list[_Token] | None = Field(None, validation_alias=AliasPath("logprobs", "content"))
     finish_reason: str | None = None
@@ -60,7 +65,7 @@ def to_response(status: int, body: Any, key: str | None) -> Response:
 
 def to_completion(response: Response, turn: Request) -> Completion:
     choice = response.choices[0]
-    text, tokens = (choice.content or "").strip(), choice.tokens or []
+    (thoughts, text), tokens = split_thoughts(choice.content or ""), choice.tokens or []
     num_tokens = response.completion_tokens or len(tokens)
     # Some servers say "stop" at the cap, or one token past it if they count a stop token.
     is_cut_off = choice.finish_reason == "length" or num_tokens - turn.max_new_tokens in (0, 1)
@@ -83,7 +88,7 @@ def to_completion(response: Response, turn: Request) -> Completion:
     if "".join(token.token for token in tokens[:-1]).strip() == text:  # Some servers list the stop token.
         tokens = tokens[:-1]
     token_logprobs = [(token.token, token.logprob) for token in tokens] if turn.needs_logprobs else None
-    return Completion(text, num_tokens, finish_reason, token_logprobs)
+    return Completion(text, num_tokens, finish_reason, token_logprobs, thoughts=choice.thoughts or thoughts)
 
 
 def is_out_of_credit(body: Any) -> bool:

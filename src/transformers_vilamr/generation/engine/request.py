@@ -17,8 +17,7 @@ from .cache import Snapshot
 class Context:
     """What a finished request leaves to its follow-ups."""
 
-    # The ids, with each medium's digest in place of its tokens: equal ids need not mean equal images.
-    identity: list[int | str]
+    identity: list[int]  # Of the tokens in the snapshot.
     snapshot: Snapshot
     media: dict[str, PreparedMedium]
 
@@ -34,9 +33,7 @@ class RunningRequest:
         self._prompt_positions = local.encoder.position_ids(chat)
         self._position_shift = int(self._prompt_positions.max()) + 1 - self.prompt_length
 
-        self._prompt_identity: list[int | str] = list(self.ids)
-        for start, end, medium, _ in chat.media:
-            self._prompt_identity[start:end] = [medium.digest] * (end - start)
+        self._prompt_identity = chat.identity()
         # At least the last token is read again, for its logits. It is never a medium's.
         self.reusable = common_prefix_length(self.context.identity, self._prompt_identity[:-1]) if self.context else 0
         self.num_cached = 0

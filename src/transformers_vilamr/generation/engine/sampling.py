@@ -14,6 +14,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from ..local import check_logits_are_numbers
+
 _APPLIED = {"do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "suppress_tokens"}
 _WITHOUT_EFFECT_ON_TOKENS = {
     "bos_token_id",
@@ -66,8 +68,11 @@ class TokenChooser:
         if self._penalty:
             rows = zip(histories, logits.float().split(1), strict=True)
             logits = torch.cat([self._penalty(torch.tensor([ids], device=row.device), row) for ids, row in rows])
-        if not self._samples:
-            return logits.max(-1).indices.tolist()  # The same as `argmax`, and six times as fast on a CPU.
-        cumulative = self._warpers(None, logits.float()).softmax(-1).cumsum(-1)
-        draws = cumulative.new_tensor([[1 - generator.random()] for generator in generators])
-        return torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0].tolist()
+        highest, tokens = logits.max(-1)  # On a CPU this is six times as fast as `argmax`.
+        if self._samples:
+            cumulative = self._warpers(None, logits.float()).softmax(-1).cumsum(-1)
+            draws = cumulative.new_tensor([[1 - generator.random()] for generator in generators])
+            tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0]
+        chosen = tokens.where(highest.isfinite(), -1).tolist()  # One transfer from the device tells both.
+        check_logits_are_numbers(-1 not in chosen)
+        return chosen

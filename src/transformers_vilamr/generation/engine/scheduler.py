@@ -7,6 +7,7 @@ import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
 from ...chat.messages import Message
+from ...chat.thoughts import without_half_a_mark
 from ...errors import InputError
 from ...runtime.devices import free_memory
 from ..local import LocalModel
@@ -99,11 +100,12 @@ class Engine:
     def _stream(self) -> None:
         for one in self.running:
             if one.request.on_text and one.generated:
-                text = self.local.decode(one.generated)
+                text = self.local.decode(one.generated).reply
                 if not self._is_finished(one):
-                    text = text.rstrip("\ufffd")  # Half of a character.
-                one.request.on_text(text[len(one.streamed_text) :])
-                one.streamed_text = text
+                    text = without_half_a_mark(text.rstrip("\ufffd"))  # That stands for half of a character.
+                if text.startswith(one.streamed_text) and (new := text.removeprefix(one.streamed_text)):
+                    one.request.on_text(new)
+                    one.streamed_text = text
 
     def _release_finished(self, queue: RequestQueue) -> None:
         """The last request takes over each freed slot, so that the running ones stay one slice of the KV cache."""

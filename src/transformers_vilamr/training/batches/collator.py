@@ -1,13 +1,13 @@
 """Records to a batch."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ...chat.encoder import IGNORED, ChatEncoder, EncodedChat, Prepare
+from ...chat.encoder import IGNORED, ChatEncoder, EncodedChat, MediaSpan, Prepare
 from ...chat.media_inputs import PreparedMedium
 from ...chat.messages import Message, to_training_messages
 from ...chat.prompts import Prompts
@@ -48,15 +48,17 @@ class RecordCollator:
                 images[image.digest] = BatchImage(key, features, None if features else prepared[image.digest].tensors)
             return prepared[image.digest]
 
-        chats = [self.encode(self.messages(record), prepare) for record in records]
+        of_records = [list(self.encode(self.messages(record), prepare)) for record in records]
+        chats = [chat for its_chats in of_records for chat in its_chats]
         batch, places, shown = self._packed(chats) if self.packs else self._padded(chats)
         labels = torch.tensor([label for chat in chats for label in chat.labels[1:]])
         pools = torch.tensor([[*POOLS, None].index(record["pool"]) for record in records])
+        lengths = torch.tensor([sum(len(chat.ids) - 1 for chat in its_chats) for its_chats in of_records])
         is_labelled = labels != IGNORED
-        batch["images"] = [images[span.medium.digest] for chat in shown for span in chat.media]
+        batch["images"] = [images[span.medium.digest] for span in shown]
         batch["shift_labels"] = labels[is_labelled].unsqueeze(0)
         batch["label_places"] = torch.cat([chat_places[:-1] for chat_places in places])[is_labelled]
-        batch["label_pools"] = pools.repeat_interleave(torch.tensor([len(chat.ids) - 1 for chat in chats]))[is_labelled]
+        batch["label_pools"] = pools.repeat_interleave(lengths)[is_labelled]
         batch.setdefault("labels", batch["shift_labels"])  # `Trainer` counts tokens only in a batch that has this key.
         return batch
 
@@ -68,20 +70,20 @@ class RecordCollator:
             raise InputError("`plain_captions` needs an image and a single reply in each row.")
         return messages
 
-    def encode(self, messages: list[Message], prepare: Prepare) -> EncodedChat:
+    def encode(self, messages: list[Message], prepare: Prepare) -> Iterator[EncodedChat]:
         return (self.encoder.plain_caption if self.plain_captions else self.encoder.labelled)(messages, prepare)
 
-    def _packed(self, chats: list[EncodedChat]) -> tuple[dict[str, Any], list[torch.Tensor], list[EncodedChat]]:
-        """The model's inputs, where each chat's tokens are in them, and the chats whose images they hold."""
-        packed = pack([chat.ids for chat in chats], [_share_key(chat) for chat in chats])
+    def _packed(self, chats: list[EncodedChat]) -> tuple[dict[str, Any], list[torch.Tensor], list[MediaSpan]]:
+        """The model's inputs, where each chat's tokens are in them, and the images that they hold."""
+        packed = pack(chats)
         batch = {
             "input_ids": packed.fill([torch.tensor([chat.ids]) for chat in chats]),
             "position_ids": packed.fill([self.encoder.position_ids(chat) for chat in chats]).unsqueeze(1).squeeze(0),
             "attend": packed.attention,
         }
-        return batch, packed.places, [chats[index] for index in packed.first_rows]
+        return batch, packed.places, packed.media
 
-    def _padded(self, chats: list[EncodedChat]) -> tuple[dict[str, Any], list[torch.Tensor], list[EncodedChat]]:
+    def _padded(self, chats: list[EncodedChat]) -> tuple[dict[str, Any], list[torch.Tensor], list[MediaSpan]]:
         def pad(values: list[torch.Tensor], padding_value: int) -> torch.Tensor:
             return pad_sequence(values, batch_first=True, padding_value=padding_value)
 
@@ -98,9 +100,5 @@ class RecordCollator:
             for key in {key for chat in chats for span in chat.media for key in span.prepared.token_type_keys}:
                 batch[key] = torch.tensor(self.encoder.media.processor.create_mm_token_type_ids(batch["input_ids"]))
         width = batch["input_ids"].shape[1]
-        return batch, [torch.arange(len(chat_ids)) + index * width for index, chat_ids in enumerate(ids)], chats
-
-
-def _share_key(chat: EncodedChat) -> Hashable:
-    """Equal for chats that are the same up to the end of their last image."""
-    return (*(span.medium.digest for span in chat.media), *chat.ids[: chat.media[-1].end]) if chat.media else None
+        places = [torch.arange(len(chat_ids)) + index * width for index, chat_ids in enumerate(ids)]
+        return batch, places, [span for chat in chats for span in chat.media]

@@ -1,13 +1,13 @@
-"""A batch as one sequence without padding, in which rows that start with the same images share that start."""
+"""A batch as one sequence without padding, in which chats about the same image share their common start."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from ...chat.encoder import common_prefix_length
+from ...chat.encoder import EncodedChat, MediaSpan, common_prefix_length
 from ...runtime.cpu_attention import unfused_attention
 
 # Unfused attention keeps its weights for the backward pass, and those grow with the square of the length.
@@ -16,8 +16,8 @@ _LONGEST_UNFUSED = 1024
 
 @dataclasses.dataclass
 class Pack:
-    places: list[torch.Tensor]  # For each row, where each of its tokens is in the pack.
-    first_rows: list[int]  # The rows whose images the pack holds, in order.
+    places: list[torch.Tensor]  # For each chat, where each of its tokens is in the pack.
+    media: list[MediaSpan]  # The images that the pack holds, in order.
     length: int
     attention: PackedAttention
 
@@ -29,33 +29,34 @@ class Pack:
         return packed
 
 
-def pack(rows: Sequence[list[int]], share_keys: Sequence[Hashable]) -> Pack:
-    """Rows with the same key share their common start. Equal ids alone would not show that the images are equal."""
-    groups: dict[Hashable, list[int]] = {}
-    for index, key in enumerate(share_keys):
-        groups.setdefault(("alone", index) if key is None else ("shared", key), []).append(index)
+def pack(chats: Sequence[EncodedChat]) -> Pack:
+    """The pack is a prefix tree. Each chat adds only what follows its longest common start with an earlier one."""
+    identities = [chat.identity() for chat in chats]
+    # Text alone is too short to be worth sharing.
+    groups: dict[object, list[int]] = {}
+    for index, (chat, identity) in enumerate(zip(chats, identities, strict=True)):
+        groups.setdefault(tuple(identity[: chat.media[0].end]) if chat.media else index, []).append(index)
 
     places: dict[int, torch.Tensor] = {}
-    roots, branches, end = [], [], 0
+    roots, branches, media, end = [], [], [], 0
     for members in groups.values():
-        shared = min(common_prefix_length(rows[members[0]], rows[member]) for member in members)
-        root = torch.arange(end, end + shared)
-        end += shared
-        roots.append(root)
-        for member in members:
-            own = torch.arange(end, end + len(rows[member]) - shared)
-            end += len(own)
-            places[member] = torch.cat([root, own])
-            if len(own):
-                branches.append((own, places[member]))
-    first_rows = [members[0] for members in groups.values()]
-    return Pack([places[index] for index in range(len(rows))], first_rows, end, PackedAttention(roots, branches))
+        members.sort(key=identities.__getitem__)  # This puts each chat after the one that shares most with it.
+        for previous, index in zip([members[0], *members], members, strict=False):
+            shared = common_prefix_length(identities[previous], identities[index]) if previous != index else 0
+            own = torch.arange(end, end := end + len(identities[index]) - shared)
+            places[index] = torch.cat([places[previous][:shared], own]) if shared else own
+            media += [span for span in chats[index].media if span.start >= shared]
+            if not shared:
+                roots.append(own)
+            elif len(own):
+                branches.append((own, places[index]))
+    return Pack([places[index] for index in range(len(chats))], media, end, PackedAttention(roots, branches))
 
 
 class PackedAttention:
     """
     The pack's `Attend`. One mask over the pack would cost the square of its length, so this gathers two small padded
-    batches instead: the roots, which attend causally, and the branches, which see their root and themselves.
+    batches instead: the roots, which attend causally, and the branches, which also see the start that they share.
     """
 
     def __init__(self, roots: list[torch.Tensor], branches: list[tuple[torch.Tensor, torch.Tensor]]) -> None:

@@ -25,7 +25,7 @@ def label(processor, row, **options):
     encoder = ChatEncoder(processor)
     collator = RecordCollator(encoder=encoder, prompts=vilamr.Prompts(), **options)
     messages = collator.messages(to_record(row, 0))
-    return collator.encode(messages, encoder.media.prepare), messages, encoder.template
+    return next(collator.encode(messages, encoder.media.prepare)), messages, encoder.template
 
 
 def supervised(processor, labels):

@@ -1,0 +1,115 @@
+"""Thinking models, on a tiny Qwen3.5 with its real template and a scripted reply."""
+
+import pytest
+import torch
+from transformers import AutoProcessor
+
+import transformers_vilamr as vilamr
+from tests import tiny, tiny_families
+from tests.training.runs import make_trainer
+from transformers_vilamr.chat.thoughts import MARKS, split_thoughts
+
+OPEN, EMPTY = "assistant\n<think>\n", "assistant\n<think>\n\n</think>\n\n"
+ROW = {"image": tiny.image(), "question": "Which?", "choices": ["x", "y"]}
+BACK_ENDS = pytest.mark.parametrize("options", [{}, {"min_length": 1}], ids=["engine", "plain"])
+
+
+def qwen():
+    return tiny_families.build("qwen3_5", template="qwen3_5_think")
+
+
+def make_it_say(model, processor, text):
+    """Every turn then gives `text`. Returns a list that fills with the prompts."""
+    script, prompts, said = [*processor.tokenizer.encode(text), processor.tokenizer.eos_token_id], [], []
+
+    def listen(_, args):
+        if args[0].numel() > 1:
+            prompts.append(processor.decode(args[0].flatten()))
+            said.clear()
+
+    def speak(_, args, logits):
+        said.append(script[len(said)])
+        return torch.nn.functional.one_hot(torch.tensor(said[-1]), logits.shape[-1]).to(logits).expand_as(logits) * 50
+
+    model.get_input_embeddings().register_forward_pre_hook(listen)
+    model.lm_head.register_forward_hook(speak)
+    return prompts
+
+
+@pytest.mark.parametrize(("opening", "closing"), MARKS.items())
+def test_thoughts_are_split_off_however_they_are_marked(opening, closing):
+    assert split_thoughts(f"{opening}\nA? No.\n{closing}\n\nB") == ("A? No.", "B")
+    assert split_thoughts(f"A? No.{closing}B") == ("A? No.", "B")
+    assert split_thoughts(f"{opening}The answer is A. But") == ("The answer is A. But", "")
+    assert vilamr.extract_choice(f"{opening}The answer is A. But", ["x", "y"]) is None
+
+
+@BACK_ENDS
+@pytest.mark.parametrize("strategy", ["direct", "cod"])
+def test_a_thought_that_is_cut_off_is_neither_an_answer_nor_a_description(strategy, options):
+    model, processor = qwen()
+    make_it_say(model, processor, "the answer is A. But wait")
+    limits = {"max_description_tokens": 20, "thinking": True, **options}
+    [reply] = vilamr.generate(model, processor, [ROW], strategy, max_new_tokens=20, **limits)
+    assert (reply.answer, reply.text, reply.thoughts) == (None, "", "the answer is A. But")
+    assert not reply.description and not vilamr.describe(model, processor, [ROW], **limits)[0]["description"]
+
+
+@BACK_ENDS
+def test_thoughts_are_kept_apart_and_not_streamed(options):
+    model, processor = qwen()
+    prompts, streamed = make_it_say(model, processor, "Perhaps A.\n</think>\n\nB"), []
+    [reply] = vilamr.generate(
+        model, processor, [ROW], "cod", thinking=True, on_text=lambda _, text: streamed.append(text), **options
+    )
+    assert (reply.description, reply.thoughts, reply.text, reply.choice) == ("B", "Perhaps A.", "B", "B")
+    assert streamed == ["B", "B"] and prompts[0].endswith(OPEN) and prompts[-1].endswith(OPEN)
+
+
+@BACK_ENDS
+def test_special_tokens_that_are_words_of_a_reply_stay_in_it(options):
+    model, processor = qwen()
+    make_it_say(model, processor, "<|box_start|>(1,2)<|box_end|><|im_start|><|vision_end|>")
+    [reply] = vilamr.generate(model, processor, [{"question": "Where?"}], **options)
+    assert reply.text == "<|box_start|>(1,2)<|box_end|>"
+
+
+@pytest.mark.parametrize(
+    ("reply", "settings", "ending"),
+    [
+        ({"answer": "B"}, {}, EMPTY),
+        ({"answer": "B"}, {"thinking": True}, OPEN),
+        ({"answer": "B", "reasoning_content": "Hmm."}, {}, OPEN),
+        ({"answer": "<think>Hmm.</think>B"}, {}, OPEN),
+    ],
+)
+def test_a_tuned_model_remembers_whether_it_thinks(tmp_path, reply, settings, ending):
+    model, processor = qwen()
+    trainer = make_trainer(model, processor, tmp_path, [{"question": "Which?", **reply}], **settings)
+    target = processor.decode(trainer.data_collator([trainer.train_dataset[0]])["shift_labels"][0])
+    assert ("Hmm." in target) == ("Hmm." in str(reply))
+    processor = AutoProcessor.from_pretrained(tiny.save(tmp_path / "saved", processor))
+    prompts = make_it_say(model, processor, "B")
+    vilamr.generate(model, processor, [{"question": "Which?"}])
+    assert prompts[0].endswith(ending)
+
+
+def test_thinking_is_off_for_a_stock_model_and_the_templates_own_for_an_older_checkpoint():
+    model, processor = qwen()
+    prompts = make_it_say(model, processor, "B")
+    vilamr.generate(model, processor, [{"question": "Which?"}])
+    processor.tokenizer.init_kwargs["vilamr_prompts"] = {"strategy": "direct"}
+    vilamr.generate(model, processor, [{"question": "Which?"}])
+    assert prompts[0].endswith(EMPTY) and prompts[1].endswith(OPEN)
+
+
+def test_thoughts_are_refused_if_thinking_is_off(tmp_path):
+    with pytest.raises(ValueError, match="Row 1: its reply has thoughts, but `thinking` is off"):
+        make_trainer(*qwen(), tmp_path, [{"question": "?", "answer": "B", "reasoning_content": "Hmm."}], thinking=False)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0}, {"num_beams": 2}])
+def test_logits_that_are_not_numbers_are_named(assembled, options):
+    assembled[0].lm_head.weight.data[3] = torch.nan
+    with pytest.raises(ValueError, match="logits are NaN"):
+        vilamr.generate(*assembled, [{"question": "Why?"}], on_error=lambda *_: None, **options)
