@@ -115,7 +115,7 @@ def gemma3(template="gemma3"):
     return config, processor
 
 
-def gemma4(model_type, template="gemma4"):
+def gemma4(model_type, template="gemma4", like_the_large_ones=False):
     """An image takes up to 70 tokens, the fewest that the processor allows."""
     marks = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
     marks |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
@@ -131,6 +131,9 @@ def gemma4(model_type, template="gemma4"):
         chat_template=real_template(template),
     )
     text = text_config(processor, global_head_dim=8, **SLIDING)
+    if like_the_large_ones:  # Bidirectional in images. Like the small ones too, its later layers share keys and values.
+        text |= {"num_hidden_layers": 4, "layer_types": SLIDING["layer_types"] * 2, "num_kv_shared_layers": 2}
+        text |= {"use_bidirectional_attention": "vision", "global_head_dim": 16}
     if is_unified:  # It has no ViT, and an image's tokens attend to each other in both directions.
         vision = {"patch_size": 4, "mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 80}
     else:
@@ -282,6 +285,14 @@ MORE_DONORS = {
     "exaone4_5": exaone4_5,
     "mistral3": mistral3,
 }
+
+# Each family, and the variants that run differently, as (model_type, options).
+VARIANTS = [
+    *((model_type, {}) for model_type in FAMILIES),
+    ("gemma4", {"like_the_large_ones": True, "template": "gemma4_v10"}),
+]
+# These have attention that the engine and packing cannot reproduce.
+WITHOUT_OUR_ATTENTION = ("qwen4", "gemma4_unified")
 
 
 @functools.cache

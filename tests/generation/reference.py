@@ -3,7 +3,10 @@
 from tests import tiny
 from transformers_vilamr import Prompts, media
 from transformers_vilamr.chat.messages import description_request, to_messages
+from transformers_vilamr.chat.thoughts import split_thoughts
 from transformers_vilamr.data.record import has_media, to_record
+
+KEPT_TOKENS = {"<|box_start|>", "<|box_end|>", "<|channel>", "<channel|>"}
 
 
 def plain_call(model, processor, messages, max_new_tokens, **options):
@@ -27,7 +30,10 @@ def plain_call(model, processor, messages, max_new_tokens, **options):
     ids = output[0, inputs["input_ids"].shape[1] :].tolist()
     stop = model.generation_config.eos_token_id
     stopped = ids[-1] in (stop if isinstance(stop, list) else [stop])
-    return processor.decode(ids[: len(ids) - stopped], skip_special_tokens=True).strip(), len(ids)
+    tokens = processor.tokenizer.convert_ids_to_tokens(ids[: len(ids) - stopped])
+    special = {token.content for token in processor.tokenizer.added_tokens_decoder.values() if token.special}
+    spoken = [id for id, token in zip(ids, tokens, strict=False) if token not in special - KEPT_TOKENS]
+    return split_thoughts(processor.decode(spoken)).reply, len(ids)
 
 
 def plain_reply(model, processor, example, strategy, max_new_tokens, max_description_tokens, **options):

@@ -1,3 +1,4 @@
+import functools
 import re
 
 import pytest
@@ -6,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForMultimodalLM, AutoProcessor
 
 import transformers_vilamr as vilamr
-from tests import tiny
+from tests import tiny, tiny_families
 from tests.generation.reference import mixed_examples, outcomes, plain_reply
 from transformers_vilamr.generation.engine.request import RunningRequest
 from transformers_vilamr.generation.engine.runner import Runner
@@ -92,8 +93,9 @@ def test_tiles_and_adapters_equal_plain_generate(parts, engine_only):
     [
         ("gpt2", {}, False),
         ("qwen3", {"head_dim": 8}, False),
-        ("gemma3_text", {"head_dim": 8, "sliding_window": 8, "tie_word_embeddings": False}, True),
-        ("mistral", {"sliding_window": 8}, True),
+        ("gemma3_text", {"head_dim": 8, "sliding_window": 8, "tie_word_embeddings": False}, False),
+        ("mistral", {"sliding_window": 8}, False),
+        ("gemma2", {"head_dim": 8, "sliding_window": 8, "tie_word_embeddings": False}, True),
     ],
 )
 def test_each_language_model_takes_the_path_that_suits_it(parts, tmp_path, monkeypatch, model_type, config, is_plain):
@@ -246,3 +248,34 @@ def test_in_half_precision_logits_are_as_close_to_float32_as_plain_calls_are(
     ours, plain = (torch.cdist(exact, every_steps_logits(dtype, run)).amin(1) for run in (batched, one_by_one))
     assert 0 < ours.mean() < 2 * plain.mean()
     assert ours.max() < 4 * plain.max()
+
+
+@pytest.mark.parametrize(("model_type", "options"), tiny_families.VARIANTS)
+def test_todays_families_equal_plain_generate_and_encode_an_image_once(model_type, options, monkeypatch):
+    model, processor = tiny_families.build(model_type, **options)
+    has_engine = not model_type.startswith(tiny_families.WITHOUT_OUR_ATTENTION)
+    monkeypatch.setattr(PlainBackend if has_engine else Engine, "run", lambda *_: pytest.fail("Wrong path."))
+    examples = mixed_examples()[:7]
+    assert_equals_plain_generate(stopping_early(model), processor, "cod", examples, batch_size=4)
+
+    encoded, encode = [], type(model.model).get_image_features
+    counting = functools.wraps(encode)(lambda *args, **kwargs: encoded.append(1) or encode(*args, **kwargs))
+    monkeypatch.setattr(type(model.model), "get_image_features", counting)
+    vilamr.generate(model, processor, [examples[0], examples[3]], "auto", confidence_threshold=1, **LIMITS)
+    assert len(encoded) == 1
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "lfm2_vl", "gemma4"])
+def test_an_image_and_its_description_are_prefilled_once_for_all_questions(model_type):
+    model, processor = tiny_families.build(model_type)
+    word, fed = processor.tokenizer.convert_tokens_to_ids("~"), []
+    model.generation_config.suppress_tokens = [token for token in range(model.lm_head.out_features) if token != word]
+    model.model.register_forward_pre_hook(
+        lambda _, args, inputs: fed.extend(inputs["input_ids"][0].tolist()), with_kwargs=True
+    )
+    examples = [{"images": [tiny.image()], "question": f"Question {number}?"} for number in range(5)]
+    vilamr.generate(model, processor, examples, "cod", max_new_tokens=1, max_description_tokens=30)
+    one_image = tiny.encode(processor, tiny.chat("?", tiny.image())).input_ids[0].tolist()
+    assert fed.count(model.config.image_token_id) == one_image.count(model.config.image_token_id)
+    # Qwen3.5's template rewrites the turn, so the description is generated, and then read once more.
+    assert fed.count(word) <= (2 * 30 if model_type == "qwen3_5" else 30 + 5)

@@ -3,6 +3,7 @@ import torch
 from torch.nn import functional as F
 
 from transformers_vilamr.generation.engine.cache import CachedAttention, KeyValueCache, Span
+from transformers_vilamr.runtime.families import LayerKind
 
 
 @pytest.mark.equivalence
@@ -19,7 +20,7 @@ def test_a_step_of_uneven_rows_equals_causal_attention_over_each_row(device, dty
     def step(spans):
         fed = [[part.narrow(2, s.start, s.count) for part in row] for row, s in zip(rows, spans, strict=True)]
         query, key, value = (torch.cat(parts, dim=2) for parts in zip(*fed, strict=True))
-        return CachedAttention(cache, [spans], device)(0, query, key, value, 0.2, 0.0)
+        return CachedAttention(cache, [spans], device, [LayerKind()])(0, query, key, value, 0.2, 0.0)
 
     step([Span(0, prompt) for prompt in prompts])
     output = step([Span(prompt, new) for prompt, new in zip(prompts, new_tokens, strict=True)])

@@ -8,7 +8,7 @@ from peft import get_peft_model
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import transformers_vilamr as vilamr
-from tests import tiny
+from tests import tiny, tiny_families
 from tests.training.runs import active_lora, gradients, loss_and_gradients, make_trainer, pooled_rows
 from transformers_vilamr.building.named_model import load_pretrained
 from transformers_vilamr.chat.messages import media_parts
@@ -24,11 +24,14 @@ def stock_loss_and_gradients(trainer, rows):
     model, processor, collator = trainer.model.train(), trainer.processing_class, trainer.data_collator
     model.zero_grad()
     total, count = 0, 0
-    for row in rows:
-        messages = collator.messages(trainer.train_dataset[row])
+    chats = [collator.messages(trainer.train_dataset[row]) for row in rows]
+    # Each reply follows its own generation prompt.
+    for messages in (chat[: index + 1] for chat in chats for index, turn in enumerate(chat) if turn["trained"]):
         images = [load_image(part["image"]) for part in media_parts(messages)]
         prompt = processor.apply_chat_template(messages[:-1], add_generation_prompt=True)
         whole = processor.apply_chat_template(messages).rstrip().removesuffix(collator.encoder.template.stop_token)
+        if not whole.startswith(prompt):  # The prompt ends in an empty thought, which a finished turn lacks.
+            whole = prompt + messages[-1]["content"][0]["text"]
         inputs, prompt_inputs = (
             processor(text=[text], images=[images] if images else None, return_tensors="pt").to(model.device)
             for text in (whole + collator.encoder.template.stop_token, prompt)
@@ -81,7 +84,8 @@ def test_stock_models_get_their_own_loss(stock_models, tmp_path, family, freeze_
     [
         ("llama", {"attn_implementation": "eager"}, True),
         ("gpt2", {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}, True),
-        ("gemma3_text", {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 5.0}, False),
+        ("gemma3_text", {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 5.0}, True),
+        ("gemma2", {"head_dim": 8, "sliding_window": 8, "attn_implementation": "eager"}, False),
     ],
 )
 def test_other_language_models(parts, tmp_path, model_type, config, packs):
@@ -160,8 +164,10 @@ def test_an_unknown_family_gets_its_own_loss_on_the_plain_path(stock_models, tmp
     folder = stock_models(family)
     model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
     trainer = make_trainer(model, processor, tmp_path, peft_config=active_lora())
-    assert trainer.data_collator.cache is None
-    assert_same(loss_and_gradients(trainer, [ALL_ROWS]), stock_loss_and_gradients(trainer, ALL_ROWS))
+    assert not trainer.data_collator.packs
+    expected = stock_loss_and_gradients(trainer, ALL_ROWS)
+    for _ in ("live", "cached"):
+        assert_same(loss_and_gradients(trainer, [ALL_ROWS]), expected)
 
 
 @pytest.mark.parametrize(
@@ -202,3 +208,23 @@ def test_a_loader_worker_takes_the_collator_without_the_model(stock_models, tmp_
     collate, rows = pickle.loads(pickled)
     ours, theirs = loader.collate_fn(list(loader.dataset)), collate(list(rows))
     assert all(torch.equal(ours[name], theirs[name]) for name in ("input_ids", "position_ids", "shift_labels"))
+
+
+@pytest.mark.parametrize(("model_type", "options"), tiny_families.VARIANTS)
+def test_todays_families_get_their_own_loss_from_the_cache_and_in_a_pack(tmp_path, model_type, options):
+    described = {"images": [tiny.image(1, (90, 40))], "description": "Blocks of colour.", "answer": "red"}
+    rows = [described | {"question": question} for question in ("What?", "What else?", "Why?")]
+    rows += [
+        {"images": [tiny.image(2), tiny.image(1)], "question": "Both?", "answer": "no"},
+        {"question": "?", "answer": "x"},
+    ]
+    rows += [{"images": [tiny.image(2)], "question": "One?", "answer": "yes"}]
+    model, processor = tiny_families.build(model_type, **options)
+    trainer = make_trainer(model, processor, tmp_path, rows, active_lora(), num_train_epochs=2, router_aux_loss_coef=0)
+    assert trainer.data_collator.packs != model_type.startswith(tiny_families.WITHOUT_OUR_ATTENTION)
+    everything = list(range(len(rows)))
+    expected = stock_loss_and_gradients(trainer, everything)
+    assert_same(loss_and_gradients(trainer, [everything]), expected)
+    assert len(list(trainer.data_collator.cache.directory.glob("*.features"))) == 3
+    trainer.model.activation_checkpointing_enable()
+    assert_same(loss_and_gradients(trainer, [everything]), expected)

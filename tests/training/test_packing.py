@@ -6,6 +6,8 @@ from torch.nn import functional as F
 
 from transformers_vilamr.chat.encoder import EncodedChat, MediaSpan
 from transformers_vilamr.media import Medium
+from transformers_vilamr.runtime.families import LayerKind
+from transformers_vilamr.training.batches.packed_attention import PackedAttention
 from transformers_vilamr.training.batches.packing import pack
 
 
@@ -32,7 +34,7 @@ def test_any_pack_holds_each_row_whole_and_attends_as_the_rows_do_alone(device, 
 
     torch.manual_seed(seed)
     query, key, value = (torch.randn(1, heads, packed.length, 8).to(device) for heads in (4, 2, 2))
-    output = packed.attention.to(query.device)(0, query, key, value, None, 0.0)
+    output = PackedAttention(packed, [LayerKind()]).to(query.device)(0, query, key, value, None, 0.0)
     for places in packed.places:
         alone = [states[:, :, places] for states in (query, key, value)]
         expected = F.scaled_dot_product_attention(*alone, is_causal=True, enable_gqa=True)

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import ProcessorMixin
 
 from ..errors import InputError
 from ..media import Medium
+from ..runtime.devices import Tensors
 from ..runtime.families import GRID, Family
 from .media_inputs import MediaProcessor, PreparedMedium
 from .messages import Message, media_of
@@ -102,6 +104,34 @@ class ChatEncoder:
             positions[:, start:end] = positions[0, start] + offsets
             positions[:, end:] -= end - start - max(sides)
         return positions
+
+    def reach(self, chat: EncodedChat) -> torch.Tensor:
+        """For each token of an image, the position of that image's last one. For any other token, its own."""
+        is_image = torch.isin(torch.tensor(chat.ids), torch.tensor(self.media.processor.image_token_ids))
+        ends_a_run = ~(is_image & is_image.roll(-1))
+        return torch.arange(len(chat.ids)).where(ends_a_run, len(chat.ids)).flip(0).cummin(0).values.flip(0)
+
+    def boundaries(self, chat: EncodedChat) -> list[int]:
+        """The lengths at which a medium or a turn ends, which is where chats about one image part ways."""
+        turn_ends = (place + 1 for place, token in enumerate(chat.ids) if token == self.template.stop_token_id)
+        ends = sorted({*turn_ends, *(span.end for span in chat.media)})
+        # A recurrent layer would take a piece of one token for a decoding step.
+        return [end for before, end in itertools.pairwise([0, *ends]) if end - before > 1]
+
+    def padded(self, chats: Sequence[EncodedChat], side: str) -> Tensors:
+        """A batch as the processor would make it, without the pixels."""
+        ids = [torch.tensor(chat.ids) for chat in chats]
+        filler = self.template.stop_token_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
+        batch = {
+            "input_ids": pad_sequence(ids, True, filler, side),
+            "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], True, 0, side),
+        }
+        media = [span.prepared for chat in chats for span in chat.media]
+        for key in {key for prepared in media for key in prepared.token_type_keys}:
+            batch[key] = torch.tensor(self.media.processor.create_mm_token_type_ids(batch["input_ids"]))
+        if grids := [prepared.tensors[GRID] for prepared in media if GRID in prepared.tensors]:
+            batch[GRID] = torch.cat(grids)
+        return batch
 
     def _with_margins(self, text: str, media: Media) -> str:
         for kind in {medium.kind for medium, _ in media}:

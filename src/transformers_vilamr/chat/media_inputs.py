@@ -3,9 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-import torch
 from PIL import Image
-from torch.nn import functional as F
 from transformers import ProcessorMixin
 
 from ..errors import InputError
@@ -91,18 +89,3 @@ class MediaProcessor:
             seconds, limit = (count / extractor.sampling_rate for count in (len(samples), extractor.n_samples))
             raise InputError(f"its audio lasts {seconds:.1f} s, but the model hears only {limit:.0f} s. Split it.")
         return samples
-
-
-def concatenate(tensors: Sequence[Tensors]) -> Tensors:
-    """Join several media's tensors. Zeros fill in where one has fewer tiles or frames, as processors do."""
-    joined = {}
-    for key in dict.fromkeys(key for medium in tensors for key in medium):
-        values = [medium[key] for medium in tensors if key in medium]
-        shape = [max(sizes) for sizes in zip(*(value.shape[1:] for value in values), strict=True)]
-        joined[key] = torch.cat([_pad_to(value, shape) for value in values])
-    return joined
-
-
-def _pad_to(value: torch.Tensor, trailing_shape: list[int]) -> torch.Tensor:
-    missing = [size - present for size, present in zip(trailing_shape, value.shape[1:], strict=True)]
-    return F.pad(value, [amount for size in reversed(missing) for amount in (0, size)]) if any(missing) else value

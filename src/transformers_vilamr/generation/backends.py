@@ -9,7 +9,8 @@ from .endpoint import Endpoint
 from .requests import Backend
 
 # A local model does not pay for importing `openai`, nor an endpoint for `torch`.
-lazy from ..runtime.families import can_run_unpadded
+lazy from ..runtime.families import layer_kinds
+lazy from ..runtime.image_features import log_missing_shortcuts
 lazy from .endpoint.backend import EndpointBackend
 lazy from .engine.sampling import is_supported
 lazy from .engine.scheduler import Engine
@@ -25,5 +26,7 @@ def open_backend(
         return contextlib.closing(EndpointBackend(model, options, batch_size))
     settings = {name: value for name, value in options.items() if name != "thinking"}
     local = LocalModel(model, processor, settings, options.get("thinking"))
-    backend = Engine if can_run_unpadded(model) and is_supported(local.config) else PlainBackend
-    return contextlib.nullcontext(backend(local, batch_size))
+    log_missing_shortcuts(local.model)
+    if (kinds := layer_kinds(local.model)) and is_supported(local.config):
+        return contextlib.nullcontext(Engine(local, kinds, batch_size))
+    return contextlib.nullcontext(PlainBackend(local, batch_size))

@@ -3,13 +3,18 @@
 import bisect
 import copy
 import dataclasses
+from typing import Any
 
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 from transformers import LogitsProcessorList
 
+from ..chat.media_inputs import PreparedMedium
 from ..chat.messages import Message, media_of
 from ..errors import InputError
+from ..runtime.devices import Tensors
+from ..runtime.families import without_adapters
+from ..runtime.image_features import as_encoder_output, encode_images, takes_encoded_images, to_model
 from .local import LocalModel, NaNLogitsError, check_logits_are_numbers
 from .requests import Completion, Request, RequestQueue
 
@@ -19,6 +24,13 @@ _DEFAULT_BATCH_SIZE = 16
 def _checked(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     check_logits_are_numbers(not scores.isnan().any())
     return scores
+
+
+def _images_of(request: Request) -> dict[str, tuple[PreparedMedium, Tensors]]:
+    """This back end's context: the images that have been encoded for a request and its follow-ups, by digest."""
+    if not isinstance(request.context, dict):
+        request.context = {}
+    return request.context
 
 
 class PlainBackend:
@@ -53,13 +65,13 @@ class PlainBackend:
             for request, completion in zip(batch, completions, strict=True):
                 if request.on_text:
                     request.on_text(completion.text)
-                queue.complete(request, completion)
+                queue.complete(request, dataclasses.replace(completion, context=_images_of(request)))
 
     def _next_batch(self, queue: RequestQueue) -> list[Request]:
         batch: list[Request] = []
         while len(batch) < self.batch_size and (request := queue.pop()):
             if request.max_new_tokens == 0:
-                queue.complete(request, self.local.completion([], None))
+                queue.complete(request, self.local.completion([], None, _images_of(request)))
             elif batch and request.max_new_tokens != batch[0].max_new_tokens:
                 queue.put_back([request])
                 break
@@ -69,14 +81,7 @@ class PlainBackend:
 
     def _generate(self, batch: list[Request]) -> list[Completion]:
         local, model = self.local, self.local.model
-        template, media = local.encoder.template, local.encoder.media
-        inputs = media.processor(
-            **template.for_processor([template.render(one.messages, add_generation_prompt=True) for one in batch]),
-            **media.processor_arguments([media_of(one.messages) for one in batch]),
-            padding=True,
-            padding_side="left",
-            return_tensors="pt",
-        ).to(model.device, model.dtype)
+        inputs = self._inputs(batch)
         prompt_length = inputs["input_ids"].shape[1]
         if len(batch) > 1 and local.room_for_reply(prompt_length, batch[0].max_new_tokens) < batch[0].max_new_tokens:
             # The context's end would cut the short rows off together with the longest.
@@ -109,6 +114,29 @@ class PlainBackend:
             self._completion(ids, None if logprobs is None else logprobs[row].tolist())
             for row, ids in enumerate(output.sequences[:, prompt_length:].tolist())
         ]
+
+    def _inputs(self, batch: list[Request]) -> dict[str, Any]:
+        encoder, model = self.local.encoder, self.local.model
+        media = [media_of(request.messages) for request in batch]
+        if not takes_encoded_images(model) or any(medium.kind == "audio" for row in media for medium in row):
+            texts = [encoder.template.render(request.messages, add_generation_prompt=True) for request in batch]
+            inputs = encoder.template.for_processor(texts) | encoder.media.processor_arguments(media)
+            inputs = encoder.media.processor(**inputs, padding=True, padding_side="left", return_tensors="pt")
+            return to_model(dict(inputs), model)
+
+        known = {digest: image for request in batch for digest, image in _images_of(request).items()}
+        if new := {medium.digest: medium for row in media for medium in row if medium.digest not in known}:
+            prepared = [encoder.media.prepare(medium) for medium in new.values()]
+            with torch.no_grad():
+                features = encode_images(without_adapters(model), [one.tensors for one in prepared])
+            known |= dict(zip(new, zip(prepared, features, strict=True), strict=True))
+        for request, row in zip(batch, media, strict=True):
+            _images_of(request).update({medium.digest: known[medium.digest] for medium in row})
+        chats = [encoder.prompt(request.messages, lambda medium: known[medium.digest][0]) for request in batch]
+        inputs = to_model(encoder.padded(chats, "left"), model)
+        if images := [known[medium.digest][1] for row in media for medium in row]:
+            return inputs | {"mm_encoder_outputs": {"image": as_encoder_output(images, model.device)}}
+        return inputs
 
     def _completion(self, ids: list[int], logprobs: list[float] | None) -> Completion:
         """Without the padding that follows a stop token or a stop string."""

@@ -111,8 +111,17 @@ class Planner:
         record = self.records[rows[0]]
         if self._describes and has_media(record) and record["description"] is None:
 
-            def ask_questions(description: Completion) -> list[Request]:
-                return [self._answer(index, description.context, description) for index in rows]
+            def ask_questions(description: Completion) -> Sequence[Request]:
+                def ask(context: object) -> list[Request]:
+                    return [self._answer(index, context, description) for index in rows]
+
+                if len(rows) == 1:
+                    return ask(description.context)
+                # A template may write the description otherwise than it was generated. It is then read again, once.
+                opening = to_messages(record, self.prompts, reason=False, description=description.text)
+                return [
+                    self._request(rows, "reply", opening, 0, lambda read: ask(read.context), description.context, True)
+                ]
 
             messages, limit = description_request(record, self.prompts), self.max_description_tokens
             return [self._request(rows, "description", messages, limit, ask_questions, context, keep_context=True)]

@@ -2,22 +2,41 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-# (layer, query, key, value, scale, dropout) -> (1, tokens, heads, head size). Inputs are (1, heads, tokens, head size).
-Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float | None, float], torch.Tensor]
+from .families import LayerKind
+from .recurrence import RunRecurrent, delegate_recurrence
+
+
+class Attend(Protocol):
+    """Mixes the tokens of a sequence that holds several chats."""
+
+    def __call__(
+        self,
+        layer: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        scale: float | None,
+        dropout: float,
+    ) -> torch.Tensor:
+        """(1, heads, tokens, head size) -> (1, tokens, heads, head size)"""
+
+    def recur(self, layer: int, run: RunRecurrent, hidden_states: torch.Tensor) -> torch.Tensor:
+        """(1, tokens, hidden) -> the same"""
+
 
 # Under this implementation a decoder builds no mask, and its attention is the `attend` argument of the forward pass.
-DELEGATED = "vilamr_unpadded"
+_DELEGATED = "vilamr_unpadded"
 _kernel_lock = threading.RLock()
 
 
-def _delegate_attention(
+def _attend(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -32,7 +51,7 @@ def _delegate_attention(
     return attend(module.layer_idx, query, key, value, scaling, dropout), None  # type: ignore[arg-type]
 
 
-AttentionInterface.register(DELEGATED, _delegate_attention)
+AttentionInterface.register(_DELEGATED, _attend)
 
 
 def swap_attention(config: PreTrainedConfig, implementation: str, only_for: str | None = None) -> str:
@@ -41,6 +60,13 @@ def swap_attention(config: PreTrainedConfig, implementation: str, only_for: str 
     if only_for in (None, previous):
         config._attn_implementation = implementation
     return previous
+
+
+def hidden_keys(kind: LayerKind, positions: torch.Tensor, reach: torch.Tensor, num_keys: int) -> torch.Tensor:
+    """(chats, queries) -> (chats, 1, queries, keys). `reach` is the end of a query's image, or else its position."""
+    keys = torch.arange(num_keys, device=positions.device)
+    is_hidden = keys > (reach if kind.is_bidirectional_in_images else positions)[:, None, :, None]
+    return is_hidden if kind.window is None else is_hidden | (keys <= positions[:, None, :, None] - kind.window)
 
 
 @contextlib.contextmanager
@@ -53,13 +79,14 @@ def kernels_for_changing_shapes(device: torch.device) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def delegated_attention(model: PreTrainedModel) -> Iterator[None]:
-    """For the trainer, whose model must have its own attention back between steps."""
-    config = model.get_decoder().config
-    previous = swap_attention(config, DELEGATED)
-    try:
-        with kernels_for_changing_shapes(model.device):
-            yield
-    finally:
-        swap_attention(config, previous)
+def delegate_attention(model: PreTrainedModel, kinds: Sequence[LayerKind]) -> contextlib.ExitStack:
+    """Make the decoder mix its tokens through the `attend` argument. Closing the result undoes that."""
+    decoder, undo = model.get_decoder(), contextlib.ExitStack()
+    undo.callback(swap_attention, decoder.config, swap_attention(decoder.config, _DELEGATED))
+    for layer, kind in enumerate(kinds):
+        if kind.recurrent_module:
+            module = getattr(decoder.layers[layer], kind.recurrent_module)
+            own = vars(module).get("forward")
+            undo.callback(*(setattr, module, "forward", own) if own else (delattr, module, "forward"))
+            module.forward = delegate_recurrence(layer, module.forward)
+    return undo

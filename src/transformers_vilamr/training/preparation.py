@@ -15,7 +15,8 @@ from ..chat.thoughts import split_reply
 from ..checkpoints.loading import load_model, load_processor
 from ..data.loading import load_examples
 from ..data.tables.arrow import iterate_rows
-from ..runtime.families import can_run_unpadded, family_of, without_adapters
+from ..runtime.families import family_of, layer_kinds, without_adapters
+from ..runtime.image_features import log_missing_shortcuts, takes_encoded_images
 from .batches.collator import RecordCollator
 from .batches.feature_cache import FeatureCache, default_directory
 from .batches.frozen_towers import FrozenTowers, features_fingerprint
@@ -78,7 +79,7 @@ def thinking_for(dataset: datasets.Dataset, processor: ProcessorMixin, asked: bo
 
 
 def build_input_pipeline(
-    model: PreTrainedModel, processor: ProcessorMixin, prompts: Prompts, args: ViLaMRTrainingConfig, needs_logits: bool
+    model: PreTrainedModel, processor: ProcessorMixin, prompts: Prompts, args: ViLaMRTrainingConfig, needs_padding: bool
 ) -> tuple[RecordCollator, FrozenTowers | None]:
     """The collator and, where the towers can run ahead of the forward pass, what turns its images into features."""
     inner, family = without_adapters(model), family_of(model)
@@ -86,9 +87,10 @@ def build_input_pipeline(
         encoder=ChatEncoder(processor, family, args.thinking),
         prompts=prompts,
         plain_captions=args.plain_captions,
-        packs=args.pack_rows and can_run_unpadded(model) and not needs_logits,
+        layer_kinds=layer_kinds(model) if args.pack_rows and not needs_padding else None,
     )
-    if not (args.freeze_towers and family):
+    log_missing_shortcuts(model)
+    if not (args.freeze_towers and takes_encoded_images(model)):
         return collator, None
     dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
     if args.feature_cache_gb > 0:

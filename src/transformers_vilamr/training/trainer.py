@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import heapq
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ from torch.utils.data import DataLoader, Sampler
 from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 from trl import SFTTrainer
 
-from ..chat.media_inputs import concatenate
 from ..chat.prompts import Prompts, store_thinking
 from ..checkpoints import resuming
 from ..checkpoints.adapters import AdapterSaver, save_final
@@ -25,8 +25,9 @@ from ..checkpoints.loading import load_processor
 from ..data.loading import load_examples
 from ..errors import InputError
 from ..generation.local import stop_token_ids
-from ..runtime.attention import delegated_attention
+from ..runtime.attention import delegate_attention, kernels_for_changing_shapes
 from ..runtime.families import context_length, without_adapters
+from ..runtime.image_features import concatenate
 from . import distributed, preparation, trainable
 from .accuracy import generated_accuracy
 from .batches.frozen_towers import BatchImage
@@ -101,8 +102,13 @@ class ViLaMRTrainer(SFTTrainer):
         self._inner = without_adapters(self.model)
         self.args.thinking = preparation.thinking_for(self.train_dataset, processor, args.thinking)
         self.data_collator, self._frozen_towers = preparation.build_input_pipeline(
-            self.model, processor, prompts or Prompts.from_processor(processor), self.args, self._needs_logits
+            self.model,
+            processor,
+            prompts or Prompts.from_processor(processor),
+            self.args,
+            self._needs_logits or self.aux_loss_enabled,
         )
+        self._layer_kinds, self._is_delegated = self.data_collator.layer_kinds, False
         generation_config = self._inner.generation_config
         generation_config.eos_token_id = stop_token_ids(generation_config, self.data_collator.encoder.template)
         self._set_up_schedule()
@@ -217,8 +223,16 @@ class ViLaMRTrainer(SFTTrainer):
             return self._frozen_towers.model_inputs(images, self._seen_once)
         return self._prepare_input(concatenate([image.pixels or {} for image in images]))
 
-    def _attention(self) -> contextlib.AbstractContextManager[None]:
-        return delegated_attention(self._inner) if self.data_collator.packs else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _attention(self) -> Iterator[None]:
+        """Between steps the model has its own attention back, so that callbacks can use it."""
+        if self._layer_kinds is None or self._is_delegated:
+            yield
+            return
+        with delegate_attention(self._inner, self._layer_kinds) as undo, kernels_for_changing_shapes(self.args.device):
+            undo.callback(setattr, self, "_is_delegated", False)
+            self._is_delegated = True
+            yield
 
     @property
     def _mode(self) -> str:

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional as F
 
+from ...runtime.attention import hidden_keys
 from ...runtime.cpu_attention import unfused_attention
+from ...runtime.families import LayerKind
+from .states import CachedRecurrence
 
 # Growing copies the cache, so it happens once in this many tokens.
 _GROWTH = 128
@@ -16,7 +19,7 @@ _KEY_MULTIPLE = 32
 _FEWEST_UNFUSED_QUERIES, _MOST_UNFUSED_SCORES = 12, 4_000_000
 
 # One row's keys and values: for each layer, (2, heads, tokens, head size).
-Snapshot = list[torch.Tensor]
+Snapshot = dict[int, torch.Tensor]
 
 
 def _rounded_up(count: int, multiple: int) -> int:
@@ -48,12 +51,12 @@ class KeyValueCache:
         return new
 
     def save(self, slot: int, tokens: int) -> Snapshot:
-        return [layer[:, slot, :, :tokens].clone() for layer in self._layers.values()]
+        return {index: layer[:, slot, :, :tokens].clone() for index, layer in self._layers.items()}
 
     def restore(self, snapshot: Snapshot, lengths: Sequence[int]) -> None:
         """Fill the last slot in use. `lengths` gives the tokens that each slot is to hold."""
         slot, tokens = len(lengths) - 1, lengths[-1]
-        for index, saved in enumerate(snapshot):
+        for index, saved in snapshot.items():
             self.layer(index, saved, len(lengths), max(lengths))[:, slot, :, :tokens] = saved[:, :, :tokens]
 
     def move(self, source: int, target: int, tokens: int) -> None:
@@ -67,6 +70,7 @@ class Span:
 
     start: int
     count: int
+    reach: torch.Tensor | None = None  # See `ChatEncoder.reach`. It matters only to bidirectional layers.
 
 
 class _Block:
@@ -87,9 +91,15 @@ class _Block:
         self.real_index = is_real.flatten().nonzero().squeeze(1).to(device)
         self.token_slots = torch.arange(first_slot, self.slots.stop).repeat_interleave(counts[:, 0]).to(device)
         self.token_positions = (starts + offsets)[is_real].to(device)
-        self._mask: torch.Tensor | None = None
+        self.reach = self.query_positions
+        if any(span.reach is not None for span in spans):
+            reach = [
+                torch.arange(one.start, one.start + one.count) if one.reach is None else one.reach for one in spans
+            ]
+            self.reach = torch.cat(reach).to(device)[self.query_index].view_as(self.query_positions)
+        self._masks: dict[tuple[LayerKind, int], torch.Tensor] = {}
 
-    def attend(self, query: torch.Tensor, storage: torch.Tensor, scale: float | None) -> torch.Tensor:
+    def attend(self, query: torch.Tensor, storage: torch.Tensor, scale: float | None, kind: LayerKind) -> torch.Tensor:
         """(tokens, heads, head size) -> the same"""
         keys, values = storage[:, self.slots, :, : self.key_length]
         rows, key_heads, _, head_size = keys.shape
@@ -98,7 +108,7 @@ class _Block:
             query = query[self.query_index]
         # Heads that share their keys become more queries of one head, so the keys are not repeated.
         query = query.reshape(rows, -1, key_heads, groups, head_size).transpose(1, 2).flatten(2, 3)
-        mask = self._causal_mask(query, groups)
+        mask = self._mask(query, groups, kind)
         is_unfused = query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] >= _FEWEST_UNFUSED_QUERIES
         if is_unfused and mask.numel() * key_heads <= _MOST_UNFUSED_SCORES:
             output = unfused_attention(query, keys, values, mask, scale=scale)
@@ -107,32 +117,45 @@ class _Block:
         output = output.unflatten(2, (-1, groups)).transpose(1, 2).reshape(-1, key_heads * groups, head_size)
         return output[self.real_index] if self.is_padded else output
 
-    def _causal_mask(self, query: torch.Tensor, groups: int) -> torch.Tensor:
-        if self._mask is None:
-            key_positions = torch.arange(self.key_length, device=query.device)
-            is_hidden = key_positions > self.query_positions.repeat_interleave(groups, dim=1)[:, None, :, None]
-            self._mask = query.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
-        return self._mask
+    def _mask(self, query: torch.Tensor, groups: int, kind: LayerKind) -> torch.Tensor:
+        if (kind, groups) not in self._masks:
+            positions, reach = (one.repeat_interleave(groups, dim=1) for one in (self.query_positions, self.reach))
+            is_hidden = hidden_keys(kind, positions, reach, self.key_length)
+            self._masks[kind, groups] = query.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
+        return self._masks[kind, groups]
 
 
 class CachedAttention:
-    """One step's `Attend`: stores the new keys and values, then lets each row attend to its own slot."""
+    """One step's `Attend`: stores the new keys and values, then lets each request attend to its own slot."""
 
-    def __init__(self, cache: KeyValueCache, blocks: Sequence[Sequence[Span]], device: torch.device) -> None:
-        self._cache = cache
+    def __init__(
+        self,
+        cache: KeyValueCache,
+        blocks: Sequence[Sequence[Span]],
+        device: torch.device,
+        kinds: Sequence[LayerKind],
+        recur: CachedRecurrence | None = None,
+    ) -> None:
+        self._cache, self._kinds, self.recur = cache, kinds, recur
         self._blocks: list[_Block] = []
         for spans in filter(None, blocks):
             self._blocks.append(_Block(self._blocks[-1].slots.stop if self._blocks else 0, spans, device))
         self._slots = torch.cat([block.token_slots for block in self._blocks])
         self._positions = torch.cat([block.token_positions for block in self._blocks])
         self._key_length = max(block.key_length for block in self._blocks)
+        self._latest: dict[LayerKind, tuple[torch.Tensor, torch.Tensor]] = {}  # The last keys stored, and where.
 
     def __call__(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, _: float
     ) -> torch.Tensor:
-        storage = self._cache.layer(layer, value, self._blocks[-1].slots.stop, self._key_length)
-        # Under autocast, rotary embeddings leave the keys and queries in a wider type than the values.
-        storage[:, self._slots, :, self._positions] = torch.cat([key.to(value.dtype), value]).permute(2, 0, 1, 3)
+        kind = self._kinds[layer]
+        # Gemma 4's later layers pass an earlier layer's keys and values again, and so share its storage.
+        if kind not in self._latest or self._latest[kind][0] is not key:
+            storage = self._cache.layer(layer, value, self._blocks[-1].slots.stop, self._key_length)
+            # Under autocast, rotary embeddings leave the keys and queries in a wider type than the values.
+            storage[:, self._slots, :, self._positions] = torch.cat([key.to(value.dtype), value]).permute(2, 0, 1, 3)
+            self._latest[kind] = key, storage
+        storage = self._latest[kind][1]
         queries = query[0].to(value.dtype).transpose(0, 1).split([block.num_tokens for block in self._blocks])
-        outputs = [block.attend(part, storage, scale) for block, part in zip(self._blocks, queries, strict=True)]
+        outputs = [block.attend(part, storage, scale, kind) for block, part in zip(self._blocks, queries, strict=True)]
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).unsqueeze(0)

@@ -1,6 +1,7 @@
 """Continuous batching: which requests run in each step. They join and leave the batch at any step."""
 
 import collections
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,11 +11,13 @@ from ...chat.messages import Message
 from ...chat.thoughts import without_half_a_mark
 from ...errors import InputError
 from ...runtime.devices import free_memory
+from ...runtime.families import LayerKind
 from ..local import LocalModel
 from ..requests import RequestQueue
 from .cache import KeyValueCache
 from .request import RunningRequest
 from .runner import Runner
+from .states import StateCache
 
 
 class _StepLimits(NamedTuple):
@@ -35,12 +38,13 @@ _CACHE_SHARE_OF_MEMORY = 0.6
 class Engine:
     """The `Backend` for models that can run unpadded."""
 
-    def __init__(self, local: LocalModel, batch_size: int | None = None) -> None:
+    def __init__(self, local: LocalModel, kinds: Sequence[LayerKind], batch_size: int | None = None) -> None:
         self.local = local
-        self.runner = runner = Runner(local)
+        self.runner = runner = Runner(local, kinds)
         self.limits = _CPU_LIMITS if runner.device.type == "cpu" else _ACCELERATOR_LIMITS
         self.batch_size = batch_size or self.limits.requests
-        self.cache_tokens = _CACHE_SHARE_OF_MEMORY * free_memory(runner.device) / runner.cache_bytes_per_token()
+        self.memory = _CACHE_SHARE_OF_MEMORY * free_memory(runner.device)
+        self.token_bytes, self.request_bytes = runner.cache_bytes()
         self.stop_tokens = set(local.config.eos_token_id)
         config = local.model.config
         self.placeholders = {getattr(config, f"{kind}_token_id", None) for kind in ("image", "audio", "video")}
@@ -73,12 +77,16 @@ class Engine:
         _, prefill_tokens, new_media = self.limits
         while len(self.running) < self.batch_size and prefill_tokens > 0 and new_media > 0 and self._has_next(queue):
             longest = max(one.max_length for one in (self.waiting[0], *self.running))
-            if self.running and (len(self.running) + 1) * longest > self.cache_tokens:
+            if (
+                self.running
+                and (len(self.running) + 1) * (longest * self.token_bytes + self.request_bytes) > self.memory
+            ):
                 return
             self.running.append(new := self.waiting.popleft())
             if new.context and new.reusable:
                 new.num_cached = new.reusable
                 self.runner.cache.restore(new.context.snapshot, [one.num_cached for one in self.running])
+            self.runner.states.restore(len(self.running) - 1, new.checkpoints.get(new.num_cached))
             new.context = new.request.context = None  # The last follow-up to start frees the snapshot.
             prefill_tokens -= new.prompt_length - new.num_cached
             new_media -= len(new.unread_media())
@@ -86,12 +94,17 @@ class Engine:
     def _has_next(self, queue: RequestQueue) -> bool:
         while not self.waiting and (request := queue.pop()):
             try:
-                self.waiting.append(RunningRequest(request, self.local))
+                new = RunningRequest(request, self.local, self.runner.kinds)
             except InputError as error:
                 queue.fail(request, error)
             except RuntimeError:  # If memory ran out, the run goes on, and must not be without this request.
                 queue.put_back([request])
                 raise
+            else:
+                if new.adds_nothing:
+                    queue.complete(request, self.local.completion([], None, new.context))
+                else:
+                    self.waiting.append(new)
         return bool(self.waiting)
 
     def _is_finished(self, one: RunningRequest) -> bool:
@@ -109,13 +122,15 @@ class Engine:
 
     def _release_finished(self, queue: RequestQueue) -> None:
         """The last request takes over each freed slot, so that the running ones stay one slice of the KV cache."""
-        cache = self.runner.cache
+        cache, states = self.runner.cache, self.runner.states
         for slot in reversed(range(len(self.running))):
             if not self._is_finished(one := self.running[slot]):
                 continue
-            context = one.to_context(cache.save(slot, one.num_cached)) if one.request.keep_context else None
+            is_kept = one.request.keep_context
+            context = one.to_context(cache.save(slot, one.num_cached), states.save(slot)) if is_kept else None
             if (last := self.running.pop()) is not one:
                 cache.move(len(self.running), slot, last.num_cached)
+                states.move(len(self.running), slot)
                 self.running[slot] = last
             logprobs = one.logprobs if one.request.needs_logprobs else None
             queue.complete(one.request, self.local.completion(one.generated, logprobs, context))
@@ -126,5 +141,5 @@ class Engine:
         for one in reversed(self.running):
             one.num_cached = 0
             self.waiting.appendleft(one)
-        self.running, self.runner.cache = [], KeyValueCache()
+        self.running, self.runner.cache, self.runner.states = [], KeyValueCache(), StateCache()
         clear_device_cache(garbage_collection=True)

@@ -14,8 +14,10 @@ from ...chat.prompts import Prompts
 from ...data.record import POOLS, Record
 from ...errors import InputError
 from ...media import Medium
+from ...runtime.families import LayerKind
 from .feature_cache import FeatureCache
 from .frozen_towers import BatchImage
+from .packed_attention import PackedAttention
 from .packing import pack
 
 
@@ -32,7 +34,7 @@ class RecordCollator:
     encoder: ChatEncoder
     prompts: Prompts
     plain_captions: bool = False
-    packs: bool = False
+    layer_kinds: list[LayerKind] | None = None  # If they are given, the batch is packed.
     cache: FeatureCache | None = None
     fingerprint: str = ""
 
@@ -50,7 +52,7 @@ class RecordCollator:
 
         of_records = [list(self.encode(self.messages(record), prepare)) for record in records]
         chats = [chat for its_chats in of_records for chat in its_chats]
-        batch, places, shown = self._packed(chats) if self.packs else self._padded(chats)
+        batch, places, shown = self._packed(chats, self.layer_kinds) if self.layer_kinds else self._padded(chats)
         labels = torch.tensor([label for chat in chats for label in chat.labels[1:]])
         pools = torch.tensor([[*POOLS, None].index(record["pool"]) for record in records])
         lengths = torch.tensor([sum(len(chat.ids) - 1 for chat in its_chats) for its_chats in of_records])
@@ -61,6 +63,10 @@ class RecordCollator:
         batch["label_pools"] = pools.repeat_interleave(lengths)[is_labelled]
         batch.setdefault("labels", batch["shift_labels"])  # `Trainer` counts tokens only in a batch that has this key.
         return batch
+
+    @property
+    def packs(self) -> bool:
+        return self.layer_kinds is not None
 
     def messages(self, record: Record) -> list[Message]:
         if record["audios"]:
@@ -73,32 +79,28 @@ class RecordCollator:
     def encode(self, messages: list[Message], prepare: Prepare) -> Iterator[EncodedChat]:
         return (self.encoder.plain_caption if self.plain_captions else self.encoder.labelled)(messages, prepare)
 
-    def _packed(self, chats: list[EncodedChat]) -> tuple[dict[str, Any], list[torch.Tensor], list[MediaSpan]]:
+    def _packed(
+        self, chats: list[EncodedChat], kinds: list[LayerKind]
+    ) -> tuple[dict[str, Any], list[torch.Tensor], list[MediaSpan]]:
         """The model's inputs, where each chat's tokens are in them, and the images that they hold."""
-        packed = pack(chats)
-        batch = {
+        encoder, is_recurrent = self.encoder, any(kind.recurrent_module for kind in kinds)
+        # Each branch point costs a recurrent layer another call, so chats part only where a turn or an image ends.
+        packed = pack(chats, [encoder.boundaries(chat) for chat in chats] if is_recurrent else None)
+        is_bidirectional = any(kind.is_bidirectional_in_images for kind in kinds)
+        reach = packed.fill([encoder.reach(chat) for chat in chats]) if is_bidirectional else None
+        batch: dict[str, Any] = {
             "input_ids": packed.fill([torch.tensor([chat.ids]) for chat in chats]),
             "position_ids": packed.fill([self.encoder.position_ids(chat) for chat in chats]).unsqueeze(1).squeeze(0),
-            "attend": packed.attention,
+            "attend": PackedAttention(packed, kinds, reach),
+            "use_cache": False,
         }
         return batch, packed.places, packed.media
 
     def _padded(self, chats: list[EncodedChat]) -> tuple[dict[str, Any], list[torch.Tensor], list[MediaSpan]]:
-        def pad(values: list[torch.Tensor], padding_value: int) -> torch.Tensor:
-            return pad_sequence(values, batch_first=True, padding_value=padding_value)
-
-        ids = [torch.tensor(chat.ids) for chat in chats]
-        batch: dict[str, Any] = {
-            "input_ids": pad(ids, self.encoder.template.stop_token_id),
-            "attention_mask": pad([torch.ones_like(chat_ids) for chat_ids in ids], 0),
-            "labels": pad([torch.tensor(chat.labels) for chat in chats], IGNORED),
-        }
-        if self.encoder.family:
-            positions = pad([self.encoder.position_ids(chat).T for chat in chats], 0)  # (chats, tokens, axes)
-            batch["position_ids"] = positions.permute(2, 0, 1).squeeze(0)
-        else:  # The model numbers the tokens itself.
-            for key in {key for chat in chats for span in chat.media for key in span.prepared.token_type_keys}:
-                batch[key] = torch.tensor(self.encoder.media.processor.create_mm_token_type_ids(batch["input_ids"]))
-        width = batch["input_ids"].shape[1]
-        places = [torch.arange(len(chat_ids)) + index * width for index, chat_ids in enumerate(ids)]
+        batch = self.encoder.padded(chats, "right")
+        batch["labels"] = pad_sequence([torch.tensor(chat.labels) for chat in chats], True, IGNORED)
+        if self.encoder.family:  # Any other model numbers the tokens itself.
+            positions = pad_sequence([self.encoder.position_ids(chat).T for chat in chats])  # (tokens, chats, axes)
+            batch["position_ids"] = positions.permute(2, 1, 0).squeeze(0)
+        places = [torch.arange(len(chat.ids)) + row * batch["labels"].shape[1] for row, chat in enumerate(chats)]
         return batch, places, [span for chat in chats for span in chat.media]

@@ -2,20 +2,18 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, ProcessorMixin
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ...chat.media_inputs import concatenate
-from ...model.grafting import GraftHeadMixin
 from ...model.modeling_vilamr import ViLaMRPreTrainedModel
 from ...runs.fingerprints import digest, weights_digest
 from ...runtime.cpu_attention import use_fast_vision_attention
 from ...runtime.devices import Tensors
-from ...runtime.families import DEEPSTACK
+from ...runtime.image_features import as_encoder_output, concatenate, encode_images
 from ...runtime.views import inference_view
 from ..trainable import find_towers
 from .feature_cache import FeatureCache
@@ -68,10 +66,8 @@ class FrozenTowers:
                 features[image.key] = stored
             else:
                 missing[image.key] = image.pixels or {}
-        # On a CPU a batch is no faster, and takes more memory.
-        batches = [[key] for key in missing] if self.model.device.type == "cpu" else [list(missing)]
-        for keys in filter(None, batches):
-            features |= dict(zip(keys, self._encode([missing[key] for key in keys]), strict=True))
+        if missing:
+            features |= dict(zip(missing, self._encode(list(missing.values())), strict=True))
         for key in missing:
             if self.cache and key not in seen_once:
                 self.cache.put(key, features[key])
@@ -86,33 +82,26 @@ class FrozenTowers:
     @torch.no_grad()
     def _encode(self, images: list[Tensors]) -> list[Tensors]:
         base, device = self._view.base_model, self.model.device
-        inputs = {name: tensor.to(device) for name, tensor in concatenate(images).items()}
         with torch.autocast(device.type, self.dtype, enabled=self.dtype is not None):
-            if isinstance(self.model, ViLaMRPreTrainedModel):
-                views = [len(image["pixel_values"]) for image in images]
-                outputs = {"tower_features": base.get_tower_features(**inputs).split(views)}
+            if not isinstance(self.model, ViLaMRPreTrainedModel):
+                features = encode_images(self._view, images, getattr(base, "get_tower_features", None))
             else:
-                encode = base.get_tower_features if isinstance(self.model, GraftHeadMixin) else base.get_image_features
-                output = encode(**inputs, return_dict=True)
-                layers = enumerate(getattr(output, DEEPSTACK, None) or [])
-                outputs = {"pooler_output": output.pooler_output} | {f"{DEEPSTACK}.{i}": layer for i, layer in layers}
-        return [
-            {name: values[index].to(self.dtype) for name, values in outputs.items()} for index in range(len(images))
-        ]
+                features = []
+                for batch in itertools.batched(images, 1 if device.type == "cpu" else len(images), strict=True):
+                    inputs = {name: tensor.to(device) for name, tensor in concatenate(batch).items()}
+                    views = base.get_tower_features(**inputs).split([len(image["pixel_values"]) for image in batch])
+                    features += [{"tower_features": its_views} for its_views in views]
+        return [{name: tensor.to(self.dtype) for name, tensor in image.items()} for image in features]
 
     def _as_inputs(self, images: list[Tensors]) -> dict[str, Any]:
-        def gather(name: str) -> list[torch.Tensor]:
-            return [image[name].to(self.model.device) for image in images]
-
         if isinstance(self.model, ViLaMRPreTrainedModel):
-            return {"tower_features": torch.cat(gather("tower_features")) if images else self._no_views()}
+            views = [image["tower_features"].to(self.model.device) for image in images]
+            return {"tower_features": torch.cat(views) if views else self._no_views()}
         if not images:
             return {}
-        output = BaseModelOutputWithPooling(pooler_output=gather("pooler_output"))
-        setattr(output, DEEPSTACK, [gather(f"{DEEPSTACK}.{layer}") for layer in range(len(images[0]) - 1)])
-        if isinstance(self.model, GraftHeadMixin):  # Its gate is still to run.
-            return {"tower_features": output}
-        return {"mm_encoder_outputs": {"image": output}}
+        output = as_encoder_output(images, self.model.device)
+        has_gate_to_run = hasattr(self.model.base_model, "get_tower_features")
+        return {"tower_features": output} if has_gate_to_run else {"mm_encoder_outputs": {"image": output}}
 
     def _no_views(self) -> torch.Tensor:
         """A text-only batch still runs the connector, or its rank would miss the connector's gradient exchange."""
