@@ -8,6 +8,10 @@ import transformers_vilamr as vilamr
 from tests import tiny, tiny_families
 from tests.training.runs import make_trainer
 from transformers_vilamr.chat.thoughts import MARKS, split_thoughts
+from transformers_vilamr.generation.endpoint.bodies import sampling_fields
+from transformers_vilamr.generation.endpoint.responses import to_completion, to_response
+from transformers_vilamr.generation.identity import model_settings
+from transformers_vilamr.generation.requests import Request
 
 OPEN, EMPTY = "assistant\n<think>\n", "assistant\n<think>\n\n</think>\n\n"
 ROW = {"image": tiny.image(), "question": "Which?", "choices": ["x", "y"]}
@@ -113,3 +117,25 @@ def test_logits_that_are_not_numbers_are_named(assembled, options):
     assembled[0].lm_head.weight.data[3] = torch.nan
     with pytest.raises(ValueError, match="logits are NaN"):
         vilamr.generate(*assembled, [{"question": "Why?"}], on_error=lambda *_: None, **options)
+
+
+def test_an_evaluation_records_thinking_only_where_it_changes_the_prompt(tmp_path):
+    model, processor = qwen()
+    rows, options = [ROW | {"answer": "A"}], {"max_new_tokens": 2, "strategy": "direct", "output_dir": tmp_path}
+    assert "thinking" not in model_settings(model, processor, thinking=True)  # So an earlier release's run resumes.
+    vilamr.evaluate(model, processor, rows, **options)
+    with pytest.raises(ValueError, match="has `thinking` False"):
+        vilamr.evaluate(model, processor, rows, thinking=True, **options)
+
+
+@pytest.mark.parametrize(
+    "message", [{"content": "<think>Perhaps A.</think>B"}, {"content": "B", "reasoning_content": "Perhaps A."}]
+)
+def test_an_endpoints_thoughts_are_kept_apart(message):
+    response = to_response(200, {"choices": [{"message": message, "finish_reason": "stop"}]}, None)
+    completion = to_completion(response, Request([], 100, list, "Row 1", 0))
+    assert (completion.thoughts, completion.text) == ("Perhaps A.", "B")
+    assert sampling_fields({"thinking": False}) == {
+        "temperature": 0,
+        "chat_template_kwargs": {"enable_thinking": False},
+    }

@@ -65,7 +65,7 @@ class Prompts:
 
 def choose_thinking(processor: ProcessorMixin, asked: bool | None) -> bool | None:
     """As asked, or as the model was tuned, or else off. A tuned model that does not say keeps its template's way."""
-    settings = getattr(processor, "tokenizer", processor).init_kwargs
+    settings = getattr(getattr(processor, "tokenizer", None), "init_kwargs", {})
     return settings.get(_THINKING_KEY, None if _TOKENIZER_KEY in settings else False) if asked is None else asked
 
 

@@ -55,9 +55,9 @@ class ChatTemplate:
         self._variables = self.tokenizer.special_tokens_map | _thinking_variables(self.template, thinking)
 
         chat = self._fill([_QUESTION, _REPLY, _QUESTION, _REPLY])
-        self._first_prompt = self._fill([_QUESTION], add_generation_prompt=True)
+        self.first_prompt = self._fill([_QUESTION], add_generation_prompt=True)
         named = [value for value in (vars(processor) | self._variables).values() if isinstance(value, str)]
-        written = "\0".join([self.template, chat, self._first_prompt, *named])
+        written = "\0".join([self.template, chat, self.first_prompt, *named])
         # The others, such as Qwen's `<|box_start|>`, are words of a reply.
         self.structure_tokens = [
             token
@@ -73,13 +73,13 @@ class ChatTemplate:
         self.closes_replies = bool(closing)
         self.stop_token = closing[-1] if closing else self.tokenizer.eos_token
         self.stop_token_id = self.tokenizer.convert_tokens_to_ids(self.stop_token)
-        self.open_thought = open_thought(self._first_prompt)
-        last_turn = self._first_prompt.rindex("QUESTION")
-        openings = [place for mark in MARKS if (place := self._first_prompt.find(mark, last_turn)) > 0]
-        self._before_thought = self._first_prompt[: min(openings, default=None)]
+        self.open_thought = open_thought(self.first_prompt)
+        last_turn = self.first_prompt.rindex("QUESTION")
+        openings = [place for mark in MARKS if (place := self.first_prompt.find(mark, last_turn)) > 0]
+        self._before_thought = self.first_prompt[: min(openings, default=None)]
         first_reply = chat.partition("REPLY")[0]
         # What the template writes between a generation prompt and the reply's text, such as a space.
-        self.reply_opening = first_reply[len(common_start(first_reply, self._first_prompt)) :]
+        self.reply_opening = first_reply[len(common_start(first_reply, self.first_prompt)) :]
         self.refuses_thoughts = thinking is False and "enable_thinking" in self.template
         self._writes_thoughts = "THOUGHTS" in self._fill([_QUESTION, _REPLY | {"reasoning_content": "THOUGHTS"}])
 
@@ -108,7 +108,7 @@ class ChatTemplate:
 
     def render_reply(self, message: Message) -> str:
         """What the model is to generate after a generation prompt, with the stop token if the template writes one."""
-        whole, prompt = self.render([_QUESTION, message]), self._first_prompt
+        whole, prompt = self.render([_QUESTION, message]), self.first_prompt
         if self.closes_replies:
             whole = "".join(whole.rpartition(self.stop_token)[:2])
         # The prompt may end in a thought, empty or open, that the template leaves out of a finished turn.

@@ -10,7 +10,7 @@ import typer
 from ..chat.prompts import Strategy
 from ..errors import printable
 from ..media import media_kind
-from .options import given, option
+from .options import Thinking, given, option
 lazy from ..building.named_model import load_on_device
 lazy from ..generation.api import generate
 
@@ -21,6 +21,7 @@ def ask(
     model: Annotated[str | None, option("Hub id or folder. Defaults to the SmolVLM graft.")] = None,
     strategy: Annotated[Strategy | None, option("Defaults to the model's own, or to cod.")] = None,
     choice: Annotated[list[str] | None, option("An option to choose from. Repeat it for each.")] = None,
+    thinking: Thinking = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 512,
     max_description_tokens: Annotated[int, typer.Option(min=1)] = 256,
     as_json: Annotated[bool, option("Print the whole reply as JSON.", "--json")] = False,
@@ -39,8 +40,8 @@ def ask(
             stages.append(stage)
         typer.echo(printable(text, keep="\n\t"), nl=False)
 
-    limits = given(max_new_tokens=max_new_tokens, max_description_tokens=max_description_tokens)
-    [reply] = generate(loaded, processor, [example], strategy, on_text=None if as_json else show, **limits)
+    options = given(max_new_tokens=max_new_tokens, max_description_tokens=max_description_tokens, thinking=thinking)
+    [reply] = generate(loaded, processor, [example], strategy, on_text=None if as_json else show, **options)
     typer.echo(printable(json.dumps(dataclasses.asdict(reply), ensure_ascii=False)) if as_json else "")
     if reply.finish_reason == "length":
         typer.echo(f"The reply was cut off after {reply.new_tokens} tokens. Raise --max-new-tokens.", err=True)

@@ -7,7 +7,7 @@ import typer
 
 from ..curation.settings import Step
 from ..errors import InputError, printable
-from .options import DataOptions, EndpointOptions, given, make_endpoint, option, panel
+from .options import DataOptions, EndpointOptions, Thinking, given, make_endpoint, option, panel
 lazy from ..building.named_model import load_on_device
 lazy from ..curation import api, inputs
 lazy from ..runtime.user_functions import load_function
@@ -37,6 +37,7 @@ def curate(
     describer_api_key_variable: Annotated[str | None, _steps("The variable with that API's key.")] = None,
     max_new_tokens: Annotated[int, _calls("The limit for each reply.", min=1)] = 1024,
     temperature: Annotated[float, _calls("Above 0, new replies are sampled.", min=0)] = 0.0,
+    thinking: Thinking = None,
     concurrency: Annotated[int | None, _calls("The most at a time. 8 for an endpoint.", min=1)] = None,
 ) -> None:
     """Make chain-of-thought training data: describe, rewrite, verify and group. Run it again to resume or retry."""
@@ -56,7 +57,7 @@ def curate(
     benchmarks = inputs.load_leak_checks(leak_check or [])
     options = given(steps=step, threshold=threshold, verify_with_image=verify_with_image, leak_check=benchmarks)
     options |= given(rule=load_function(rule) if rule else None, keep_descriptions=keep_descriptions, licence=licence)
-    options |= given(max_new_tokens=max_new_tokens, temperature=temperature, batch_size=concurrency)
+    options |= given(max_new_tokens=max_new_tokens, temperature=temperature, batch_size=concurrency, thinking=thinking)
     labeller, processor = (remote, None) if remote or not model else load_on_device(model)
     options["describer"] = describer or (load_on_device(describer_model) if describer_model else None)
     summary = api.curate(labeller, processor, examples, output, limit=limit, dry_run=dry_run, **options)

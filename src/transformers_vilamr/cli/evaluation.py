@@ -11,7 +11,7 @@ from rich.console import Console
 from ..chat.prompts import Strategy
 from ..errors import InputError
 from ..generation.endpoint import Endpoint, read_api_key
-from .options import DataOptions, DtypeName, EndpointOptions, JudgeOptions, given, make_endpoint, option
+from .options import DataOptions, DtypeName, EndpointOptions, JudgeOptions, Thinking, given, make_endpoint, option
 lazy from ..building.named_model import load_on_device
 lazy from ..evaluation import api, comparison
 lazy from ..evaluation.folder import summary_of
@@ -51,6 +51,7 @@ def evaluate(
     confidence_threshold: Annotated[
         float | None, option("auto keeps a direct answer this probable. Defaults to 0.8.", min=0, max=1)
     ] = None,
+    thinking: Thinking = None,
     temperature: Annotated[float | None, option("Decoding is greedy without it.", min=0)] = None,
     seed: Annotated[int | None, option("For sampling. Defaults to 0.")] = None,
     batch_size: Annotated[int | None, option("The most rows, or calls, at a time.", min=1)] = None,
@@ -68,7 +69,7 @@ def evaluate(
             raise InputError("One key would go to two servers. Set --api-key-variable or --judge-api-key-variable.")
     task = Task(data, metric, judge, limit, open_instruction, source=source, **reading)
     options = given(max_new_tokens=max_new_tokens, max_description_tokens=max_description_tokens, batch_size=batch_size)
-    options |= given(confidence_threshold=confidence_threshold, temperature=temperature, seed=seed)
+    options |= given(confidence_threshold=confidence_threshold, temperature=temperature, seed=seed, thinking=thinking)
     evaluation = Evaluation(task, output, strategy or [], without_media=without_media, keep_going=keep_going, **options)
     if remote:
         result = evaluation.run(remote, None)

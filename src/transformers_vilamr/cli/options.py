@@ -101,6 +101,7 @@ def _judge_options(
     return options
 
 
+Thinking = Annotated[bool | None, option("Have a thinking model think. Defaults to how it was tuned, or else to off.")]
 DataOptions = Annotated[Options, _data_options]
 EndpointOptions = Annotated[Options, _endpoint_options]
 JudgeOptions = Annotated[Options, _judge_options]

@@ -55,6 +55,7 @@ def curate(
     dry_run: bool = False,
     max_new_tokens: int = 1024,
     temperature: float = 0.0,
+    thinking: bool | None = None,
     batch_size: int | None = None,
 ) -> CurationSummary:
     """
@@ -80,6 +81,7 @@ def curate(
         dry_run: Check the data and count the calls, but send and write nothing.
         max_new_tokens: The limit for each reply.
         temperature: Above 0, replies are sampled. Saved ones stay valid, so this can give failed rows a new draw.
+        thinking: As for `generate`. Thoughts are never written to the data.
         batch_size: The most calls at a time. By default it follows the free memory, or an endpoint's `concurrency`.
 
     Raises:
@@ -94,15 +96,16 @@ def curate(
         prompts=prompts or CurationPrompts(),
         max_new_tokens=max_new_tokens,
         temperature=temperature,
+        thinking=thinking,
         batch_size=batch_size,
     )
     if rule and "group" not in settings.steps:
         raise InputError("A `rule` takes effect in the step 'group'. Add that step, or leave the rule out.")
-    models = {} if model is None else dict.fromkeys(settings.steps, StepModel(model, processor))
+    models = {} if model is None else dict.fromkeys(settings.steps, StepModel(model, processor, thinking))
     if describer is not None:
         if "describe" not in settings.steps:
             raise InputError("A describer takes effect in the step 'describe'. Add that step, or leave it out.")
-        models["describe"] = StepModel(*describer) if isinstance(describer, tuple) else StepModel(describer, None)
+        models["describe"] = StepModel(*(describer if isinstance(describer, tuple) else (describer, None)), thinking)
     to_check_against = _by_name(leak_check)
     folder = check_output(output_dir, examples, *to_check_against.values())
 

@@ -54,7 +54,9 @@ class _Pass(RequestQueue):
         model, settings = self._step_model.model, self._pipeline.settings
         if isinstance(model, Endpoint):  # Its cache would give an invalid reply back at every retry.
             model = dataclasses.replace(model, cache_dir=None)
-        options = {"temperature": settings.temperature} if settings.temperature else {}
+        options = {"thinking": settings.thinking} | (
+            {"temperature": settings.temperature} if settings.temperature else {}
+        )
         backend = open_backend(model, self._step_model.processor, settings.batch_size, options)
         with backend as self._backend, self._progress:
             self._backend.run(self)

@@ -31,16 +31,18 @@ from .summary import CurationSummary
 class StepModel:
     """The model that answers a step's calls."""
 
-    def __init__(self, model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None) -> None:
+    def __init__(
+        self, model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None, thinking: bool | None
+    ) -> None:
         self.model, self.processor = model, processor
         if isinstance(model, Endpoint):
             read_api_key(model)  # A missing key shows now, and not after another model's whole pass.
             # The fingerprint leaves out the URL, since a long run's server may come back at another.
-            name, self.fingerprint = model.model, digest([model.model, dict(model.extra_body)])
+            name, self.fingerprint = model.model, digest([model.model, dict(model.extra_body), *{thinking} - {None}])
         elif isinstance(model, str) or processor is None:
             raise InputError("A model is an `Endpoint`, or a loaded model with its processor.")
         else:
-            name, self.fingerprint = model.name_or_path, digest([model_settings(model, processor)])
+            name, self.fingerprint = model.name_or_path, digest([model_settings(model, processor, thinking)])
         # The card is published, so it must not show where a folder lies on this disk.
         is_path = Path(name).is_absolute() or name.startswith((".", "~")) or Path(name).is_dir()
         self.name = (Path(name).name if is_path else name) or type(model).__name__

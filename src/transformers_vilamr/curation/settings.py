@@ -22,6 +22,7 @@ class Settings:
     prompts: CurationPrompts
     max_new_tokens: int
     temperature: float
+    thinking: bool | None
     batch_size: int | None
 
     def __post_init__(self) -> None:

@@ -54,6 +54,7 @@ class Evaluation:
         without_media: bool = False,
         keep_going: bool = False,
         batch_size: int | None = None,
+        thinking: bool | None = None,
         **options: Any,
     ) -> None:
         """No `strategies` means the model's own. `options` are the other arguments of `generate`."""
@@ -69,7 +70,7 @@ class Evaluation:
         self.strategies = [Prompts(strategy=strategy).strategy for strategy in strategies]  # It checks the name.
         named = {name: options.pop(name, None) for name in _GENERATE_DEFAULTS}
         named = _GENERATE_DEFAULTS | {name: value for name, value in named.items() if value is not None}
-        self.options = named | options
+        self.options = named | options | {"thinking": thinking}
         self.processes = Processes()
 
         self._records = check_examples(leave_out_media(task.dataset) if without_media else task.dataset)
@@ -92,7 +93,8 @@ class Evaluation:
         options: dict[str, Any] = self.options | {"prompts": prompts, "batch_size": self.batch_size}
         generate(model, processor, [], **options)  # A mistaken option must not be recorded.
         wording = {name: text for name, text in dataclasses.asdict(prompts).items() if name != "strategy"}
-        settings = self._settings | model_settings(model, processor) | {"prompts": wording}
+        settings = self._settings | {"prompts": wording, "thinking": None}
+        settings |= model_settings(model, processor, options["thinking"])
         notes = {"data": self.task.name, **_describe_model(model, model_name), "processes": self.processes.count}
         notes |= {
             "batch_size": self.batch_size,
