@@ -35,6 +35,7 @@ RECIPE = {
     "output_dir": "interrupted",
     "use_peft": True,
     "lora_r": 2,
+    "lora_dropout": 0,  # Its masks follow the order of the tokens in a pack, which is not a stored format.
     "per_device_train_batch_size": 2,
     "learning_rate": 0.01,
     "max_steps": 4,

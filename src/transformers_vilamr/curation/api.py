@@ -105,7 +105,8 @@ def curate(
     if describer is not None:
         if "describe" not in settings.steps:
             raise InputError("A describer takes effect in the step 'describe'. Add that step, or leave it out.")
-        models["describe"] = StepModel(*(describer if isinstance(describer, tuple) else (describer, None)), thinking)
+        its_model, its_processor = describer if isinstance(describer, tuple) else (describer, None)
+        models["describe"] = StepModel(its_model, its_processor, thinking)
     to_check_against = _by_name(leak_check)
     folder = check_output(output_dir, examples, *to_check_against.values())
 

@@ -120,9 +120,9 @@ class PlainBackend:
         media = [media_of(request.messages) for request in batch]
         if not takes_encoded_images(model) or any(medium.kind == "audio" for row in media for medium in row):
             texts = [encoder.template.render(request.messages, add_generation_prompt=True) for request in batch]
-            inputs = encoder.template.for_processor(texts) | encoder.media.processor_arguments(media)
-            inputs = encoder.media.processor(**inputs, padding=True, padding_side="left", return_tensors="pt")
-            return to_model(dict(inputs), model)
+            arguments = encoder.template.for_processor(texts) | encoder.media.processor_arguments(media)
+            batch_feature = encoder.media.processor(**arguments, padding=True, padding_side="left", return_tensors="pt")
+            return batch_feature.to(model.device, model.dtype)
 
         known = {digest: image for request in batch for digest, image in _images_of(request).items()}
         if new := {medium.digest: medium for row in media for medium in row if medium.digest not in known}:

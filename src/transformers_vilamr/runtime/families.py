@@ -30,11 +30,11 @@ class Family:
     takes_our_attention: bool = True
 
 
-_PLAIN = ("vilamr", "idefics3", "smolvlm", "llava", "internvl", "lfm2_vl", "lfm3_vl", "qwen2_audio")
+_PLAIN = ("vilamr", "idefics3", "smolvlm", "llava", "internvl", "lfm2_vl", "lfm3_vl", "exaone4_5", "mistral3")
 _QWENS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe")
 FAMILIES = {
-    **dict.fromkeys(_PLAIN, Family()),
-    **dict.fromkeys(_QWENS, Family(position_axes=3)),
+    **dict.fromkeys((*_PLAIN, "qwen2_audio"), Family()),
+    **dict.fromkeys((*_QWENS, "qwen4_exp", "glm4v", "glm4v_moe"), Family(position_axes=3)),
     "gemma3": Family(bidirectional_layers=(_FULL, _SLIDING)),
     "gemma4": Family(bidirectional_layers=(_SLIDING,), bidirectional_if="vision"),
     # Transformers masks its images in one way in `forward`, and in another when it generates with a static cache.

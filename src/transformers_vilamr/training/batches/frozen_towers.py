@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, ProcessorMixin
 
+from ...model.grafting import GraftHeadMixin
 from ...model.modeling_vilamr import ViLaMRPreTrainedModel
 from ...runs.fingerprints import digest, weights_digest
 from ...runtime.cpu_attention import use_fast_vision_attention
@@ -100,7 +101,7 @@ class FrozenTowers:
         if not images:
             return {}
         output = as_encoder_output(images, self.model.device)
-        has_gate_to_run = hasattr(self.model.base_model, "get_tower_features")
+        has_gate_to_run = isinstance(self.model, GraftHeadMixin)
         return {"tower_features": output} if has_gate_to_run else {"mm_encoder_outputs": {"image": output}}
 
     def _no_views(self) -> torch.Tensor:

@@ -56,7 +56,7 @@ class _Block:
 class _Segments(NamedTuple):
     """Runs of the pack's tokens that a recurrent layer reads in one call."""
 
-    index: torch.Tensor  # (segments, tokens)
+    places: torch.Tensor  # (segments, tokens)
     parents: list[int]  # For each, the place of the token before it in its chat, or -1.
     ends: list[int]  # For each, the place of its last token.
 
@@ -75,13 +75,13 @@ class PackedAttention:
         self.blocks = [_Block(packed, chats, reach) for chats in by_role if chats]
         self.order = _order_of([block.queries for block in self.blocks])
         self.segments = _cut_into_segments(packed, adding) if any(kind.recurrent_module for kind in kinds) else []
-        self.segment_order = _order_of([segments.index for segments in self.segments] or [self.order])
+        self.segment_order = _order_of([segments.places for segments in self.segments] or [self.order])
 
     def to(self, device: torch.device) -> Self:
         for owner in (self, *self.blocks):
             tensors = {name: value for name, value in vars(owner).items() if isinstance(value, torch.Tensor)}
             vars(owner).update({name: tensor.clamp(min=0).to(device) for name, tensor in tensors.items()})
-        self.segments = [one._replace(index=one.index.clamp(min=0).to(device)) for one in self.segments]
+        self.segments = [one._replace(places=one.places.clamp(min=0).to(device)) for one in self.segments]
         return self
 
     def __call__(
