@@ -288,7 +288,7 @@ MORE_DONORS = {
 
 # Each family, and the variants that run differently, as (model_type, options).
 VARIANTS = [
-    *((model_type, {}) for model_type in FAMILIES),
+    *((model_type, {}) for model_type in FAMILIES | MORE_DONORS),
     ("gemma4", {"like_the_large_ones": True, "template": "gemma4_v10"}),
 ]
 # These have attention that the engine and packing cannot reproduce.
