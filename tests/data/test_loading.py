@@ -221,7 +221,7 @@ def test_urls_are_fetched_once_and_only_when_allowed(monkeypatch):
 def test_a_reply_of_weight_zero_is_not_trained():
     chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "No.", "weight": 0}]
     [record] = vilamr.load_examples([{"messages": [*chat, chat[0], chat[1] | {"weight": 1}]}])
-    assert record["history"][1] == {"role": "assistant", "content": "No.", "trained": False}
+    assert record["history"][1] == {"role": "assistant", "content": "No.", "trained": False, "reasoning_content": None}
     with pytest.raises(ValueError, match="last reply has `weight` 0"):
         vilamr.load_examples([{"messages": chat}])
     with pytest.raises(ValueError, match="last reply has `weight` 0"):

@@ -104,7 +104,7 @@ IMAGE = {"type": "image", "text": None}
             ["user: [a]Q?", "assistant*: A", "user: And [b]?", "assistant*: B"],
         ),
         (
-            {"images": ["a"], "messages": [{"role": "user", "content": "<image>?"}, turn("assistant", "A")]},
+            {"images": ["a"], "messages": [turn("user", "<image>?"), turn("assistant", "A")]},
             ["user: [a]<image>?", "assistant*: A"],
         ),
         (
@@ -137,8 +137,9 @@ def test_chats_are_kept_word_for_word(row, expected):
     ("row", "message"),
     [
         (llava("<image>\nQ?", "A"), "places for 1 image, but the row has 0"),
-        ({"messages": [turn("user", IMAGE, "Q?"), turn("assistant", "A")]}, "more image parts"),
-        ({"messages": [turn("user", {"type": "video"}), turn("assistant", "A")]}, "neither text nor"),
+        ({"messages": [turn("user", IMAGE, "Q?"), turn("assistant", "A")]}, "places for 1 image, but the row has 0"),
+        ({"messages": [turn("user", {"type": "video"}), turn("assistant", "A")]}, "`video` part"),
+        ({"messages": [turn("user", {"type": "file"}), turn("assistant", "A")]}, "neither text nor"),
         ({"messages": [turn("assistant", "A"), turn("assistant", "A")]}, "must alternate"),
     ],
 )

@@ -17,7 +17,10 @@ Part = dict[str, Any]
 
 def to_messages(record: Record, prompts: Prompts, *, reason: bool, description: str | None = None) -> list[Message]:
     """The chat up to the question. With a `description`, it opens with the first turn of Chain-of-Description."""
-    turns = [_message(turn["role"], turn["content"], turn["trained"]) for turn in record["history"]]
+    turns = [
+        _message(turn["role"], turn["content"], turn["trained"], turn["reasoning_content"])
+        for turn in record["history"]
+    ]
     turns.append(_message("user", _question_text(record, prompts, reason, description is not None)))
     if description is None:
         return [*_system(record), *_with_media(record, turns)]
@@ -45,7 +48,7 @@ def to_training_messages(record: Record, prompts: Prompts) -> list[Message]:
         raise FieldError("it has no `question`. A caption without one goes in `description`.", "question")
     reply = rationale + _conclusion(answer, record, prompts) if rationale else answer
     messages = to_messages(record, prompts, reason=rationale is not None, description=description)
-    return [*messages, _message("assistant", reply)]
+    return [*messages, _message("assistant", reply, reasoning=record["reasoning_content"])]
 
 
 def media_parts(messages: Sequence[Message]) -> list[Part]:
@@ -56,8 +59,9 @@ def media_of(messages: Sequence[Message]) -> list[Medium]:
     return [inspect(part["type"], part[part["type"]]) for part in media_parts(messages)]
 
 
-def _message(role: str, text: str, trained: bool = True) -> Message:
-    return {"role": role, "content": [{"type": "text", "text": text}], "trained": trained and role == "assistant"}
+def _message(role: str, text: str, trained: bool = True, reasoning: str | None = None) -> Message:
+    message = {"role": role, "content": [{"type": "text", "text": text}], "trained": trained and role == "assistant"}
+    return message | {"reasoning_content": reasoning} if reasoning else message
 
 
 def _system(record: Record) -> list[Message]:
@@ -76,10 +80,10 @@ def _question_text(record: Record, prompts: Prompts, reason: bool, described: bo
 
 
 def _conclusion(answer: str, record: Record, prompts: Prompts) -> str:
-    # A record's own instruction may ask for the letter.
+    # A record with its own instruction keeps the letter, since that instruction may ask for it.
     if record["choices"] and prompts.answer_in_words and record["instruction"] is None:
         in_words = prompts.answer_prefix + record["choices"][LETTERS.index(answer)]
-        if extract_choice(in_words, record["choices"]) == answer:  # Not so if options repeat, or look like letters.
+        if extract_choice(in_words, record["choices"]) == answer:  # Options may repeat, or look like letters.
             return in_words
     return prompts.answer_prefix + answer
 

@@ -1,6 +1,7 @@
 """A field's value, from what people put into a cell."""
 
 import ast
+import base64
 import contextlib
 import datetime
 import json
@@ -33,6 +34,8 @@ _NUMPY_LIST = re.compile(rf"\[(?:\s*+(?:{_QUOTED.pattern}))++\s*+\]")
 _LOST_LATEX = re.compile(r"(?<!\\)(?:\\\\)*+\\[abfv]")
 # Group 1 is a raw string or a valid escape.
 _BACKSLASH = re.compile(rf"""(\b[rR](?:{_QUOTED.pattern})|\\[\\'"\nabfnrtvxuUN0-7])|\\""")
+# A data URL, or the base64 of a JPEG, PNG, GIF, WebP or WAV file. No path is that long without a dot.
+_INLINE_FILE = re.compile(r"data:[\w/+.;=-]*;base64,|(?=(?:/9j/|iVBORw0K|R0lGOD|UklGR)[^.]{60,}+\Z)")
 _LABELLED = re.compile(r"\(?([a-z])(?:[.):]\s*(.*))?", re.DOTALL)
 
 
@@ -100,7 +103,24 @@ def to_media(sources: Any, name: str, root: str | None) -> list[MediaSource]:
     return [_medium(source, name, root) for source in sources]
 
 
+def is_inline_file(value: Any) -> bool:
+    return isinstance(value, str) and _INLINE_FILE.match(value) is not None
+
+
+def inline_file(value: Any) -> bytes | None:
+    """The file that a data URL or bare base64 spells out, or None for any other value."""
+    if not is_inline_file(value):
+        return None
+    try:
+        return base64.b64decode("".join(value.rpartition(",")[2].split()), validate=True)
+    except ValueError:
+        raise InputError(
+            "its inline file is not valid base64. A spreadsheet cuts long cells: use the original table."
+        ) from None
+
+
 def _medium(source: Any, name: str, root: str | None) -> MediaSource:
+    source = inline_file(source) or source
     if isinstance(source, dict) and "array" not in source:
         source = source.get("path") if source.get("bytes") is None else source["bytes"]
     if isinstance(source, (str, os.PathLike)):

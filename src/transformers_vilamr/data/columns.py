@@ -11,17 +11,19 @@ from typing import Any
 from PIL import Image
 
 from ..errors import FieldError, InputError
-from .cells import ANSWER_AS_LETTER, ANSWER_AS_TEXT, FIRST_INDEXES, LETTERS
-from .chats import CHAT_COLUMNS
+from .cells import ANSWER_AS_LETTER, ANSWER_AS_TEXT, FIRST_INDEXES, LETTERS, is_inline_file
+from .chats import CHAT_COLUMNS, check_other_columns, gather_exchange
 from .tables.table import plain_name
 
 ANSWER_FIELDS = ("answer", ANSWER_AS_TEXT, ANSWER_AS_LETTER, *FIRST_INDEXES)
 FIELDS = (
     *("id", "images", "audios", "question", "context", "system", "instruction", "history", "image_marks", "choices"),
-    *("accepted", "rationale", "description", "pool", "source", "tags", *ANSWER_FIELDS, *CHAT_COLUMNS),
+    *("accepted", "rationale", "reasoning_content", "description", "pool", "source", "tags"),
+    *ANSWER_FIELDS,
+    *CHAT_COLUMNS,
 )
-_ALIASES = {"image": "images", "audio": "audios", "options": "choices"}
-# Their items may each have a column.
+_ALIASES = {"image": "images", "audio": "audios", "options": "choices", "system_prompt": "system"}
+# The fields that hold a list, whose items may each have a column.
 _LISTS = ("images", "audios", "choices", "accepted")
 _MEDIA_COLUMN = re.compile(r"(image|audio)_?([0-9]{1,3})")
 _OPTION_COLUMN = re.compile(
@@ -60,12 +62,14 @@ class _Layout:
     whole: list[tuple[Hashable, str]]  # Columns, with the field that each fills.
     items: dict[str, list[Hashable]]  # For a list, the column of each item. None where one is skipped.
     others: list[tuple[Hashable, str]]  # Columns, with their names as tags.
-    chosen_tags: list[tuple[Hashable, str]]
+    chosen_tags: list[tuple[Hashable, str]]  # The same, for the columns that the user mapped to `tags`.
+    has_images_column: bool = False  # Under that very name.
 
 
 @functools.lru_cache(maxsize=1024)
 def _layout(columns: tuple[Hashable, ...], mapped: Mapped) -> _Layout:
     layout, names = _Layout([], {}, [], []), {column: plain_name(column) for column in columns}
+    layout.has_images_column = "images" in names.values()
     by_name, mapped_fields = {name: column for column, name in names.items()}, [field for _, field in mapped]
     for name, field in mapped:
         if field in _LISTS and mapped_fields.count(field) > 1:
@@ -114,7 +118,7 @@ def to_fields(
     layout, fields = _layout(tuple(row), mapped), {}
     for column, field in layout.whole:
         value = row[column]
-        # In a sheet, an empty instruction is no wish for an empty one.
+        # An `instruction` of "" means "add nothing", except in a sheet, which cannot tell it from an absent one.
         if _is_missing(value) and (is_sheet or field != "instruction" or value != ""):
             continue
         if field in fields:
@@ -123,9 +127,22 @@ def to_fields(
     for field, columns in layout.items.items():
         _add_items(fields, field, [row.get(column) for column in columns], problems)
     others = {name: row[column] for column, name in layout.others if not _is_missing(row[column])}
+    if "question" not in fields:
+        _read_as_chat(fields, others, layout, problems)
     if others:
         _check_nothing_is_lost(others, fields, mapped, problems)
     return fields, others | {name: row[column] for column, name in layout.chosen_tags if not _is_missing(row[column])}
+
+
+def _read_as_chat(fields: dict[str, Any], others: dict[str, Any], layout: _Layout, problems: list[ValueError]) -> None:
+    # LLaVA names its column `image`, and moves the marks. LLaMA-Factory and ms-swift name it `images`, and do not.
+    if "conversations" in fields and "messages" not in fields and layout.has_images_column:
+        fields["messages"] = fields.pop("conversations")
+    try:
+        gather_exchange(fields, others, has_answer=not fields.keys().isdisjoint(ANSWER_FIELDS))
+        check_other_columns(fields, others)
+    except InputError as error:
+        problems.append(error)
 
 
 def _is_missing(value: Any) -> bool:
@@ -178,14 +195,14 @@ def _answer_points_into(values: list[Any], fields: dict[str, Any]) -> bool:
 
 
 def _is_a_name(video: Any, fields: dict[str, Any]) -> bool:
-    """Of the video that the row's frames come from, which makes a good tag to split by."""
+    """Whether it only names the video that the row's frames come from, which makes a good tag to split by."""
     return "images" in fields and isinstance(video, str | int) and not _looks_like_media(video)
 
 
 @functools.lru_cache(maxsize=1024)
 def _misspelt_field(column: str) -> str | None:
     nearest = difflib.get_close_matches(column[:100], _EASILY_LOST, n=1, cutoff=0.85)
-    # `question_id` is near `question`, but no slip of the finger.
+    # `question_id` is near `question`, but is no misspelling of it.
     return _EASILY_LOST[nearest[0]] if nearest and not column.endswith("_id") else None
 
 
@@ -193,5 +210,5 @@ def _looks_like_media(value: Any) -> bool:
     if isinstance(value, list) and value:
         value = value[0]
     if isinstance(value, (str, os.PathLike)):
-        return bool(_MEDIA_FILE.search(str(value)))
+        return is_inline_file(value) or bool(_MEDIA_FILE.search(str(value)))
     return isinstance(value, Image.Image | bytes) or (isinstance(value, dict) and value.keys() == {"bytes", "path"})

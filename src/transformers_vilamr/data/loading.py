@@ -18,11 +18,13 @@ from transformers import logging
 from .. import media
 from ..errors import FieldError, InputError
 from .columns import ColumnMap, Mapped, check_mapping
+from .dataset_info import read_as_described
 from .problems import Problems
 from .record import read_record
 from .tables import open_table
 from .tables.arrow import choose_split, iterate_rows
 from .tables.table import NumberedRow, Table, plain_name
+from .vlmevalkit import read_as_vlmevalkit
 
 _TEXT = datasets.Value("string")
 FEATURES = datasets.Features(
@@ -33,12 +35,15 @@ FEATURES = datasets.Features(
     context=_TEXT,
     system=_TEXT,
     instruction=_TEXT,
-    history=datasets.List({"role": _TEXT, "content": _TEXT, "trained": datasets.Value("bool")}),
+    history=datasets.List(
+        {"role": _TEXT, "content": _TEXT, "trained": datasets.Value("bool"), "reasoning_content": _TEXT}
+    ),
     image_marks=datasets.List(_TEXT),
     choices=datasets.List(_TEXT),
     answer=_TEXT,
     accepted=datasets.List(_TEXT),
     rationale=_TEXT,
+    reasoning_content=_TEXT,
     description=_TEXT,
     pool=_TEXT,
     source=_TEXT,
@@ -62,14 +67,14 @@ def load_examples(
     allow_urls: bool = False,
 ) -> datasets.Dataset:
     """
-    Read records, TRL's conversational rows or LLaVA's `conversations` into a data set of records.
+    Read records, or the rows of TRL, LLaVA, LLaMA-Factory, ms-swift, OpenAI or VLMEvalKit, into a data set of records.
 
     Args:
         source: A JSON, JSON Lines, CSV, TSV, xlsx or Parquet file, a data set's folder, a Hub id, a
             `datasets.Dataset`, or the rows themselves.
         media_root: Where relative paths start. Defaults to the data's folder, or else to the working directory.
         columns: Your column for a field, as in `{"question": "Frage", "choices": ["Eins", "Zwei"]}`.
-        config: The configuration of a data set on the Hub.
+        config: The configuration of a data set on the Hub, or the entry in LLaMA-Factory's `dataset_info.json`.
         split: The split of a data set, or the sheet of a workbook.
         encoding: Of a text file that is not UTF-8, and has no byte order mark to show UTF-16 or UTF-32.
         allow_urls: Download the media that rows name by URL. Otherwise a URL is an error.
@@ -81,6 +86,10 @@ def load_examples(
         table = open_table(source, config=config, split=split, encoding=encoding, columns=dict(mapped))
         path = Path(source).expanduser()
         name, folder = f"'{source}'", path.parent if path.is_file() else path if path.is_dir() else Path()
+        if path.exists() and (described := read_as_described(table, path, mapped, config)):
+            table, folder = described
+        else:
+            table, mapped = read_as_vlmevalkit(table, path, mapped)
     else:
         rows = source.to_dict("records") if hasattr(source, "iterrows") else source  # type: ignore[union-attr]
         name, table, folder = "The data", Table(enumerate(iterate_rows(rows), 1)), Path()

@@ -7,22 +7,27 @@ from typing import Any, TypedDict
 from ..errors import FieldError, InputError, default_id, row_name
 from ..media import MediaSource, Medium, inspect
 from .cells import LETTERS, SCALARS, parse_typed, to_answer, to_exact_text, to_media, to_tags, to_text, to_texts
-from .chats import CHAT_COLUMNS, chat_to_fields, is_chat
+from .chats import CHAT_COLUMNS, chat_to_fields, history_messages, is_chat
 from .columns import ANSWER_FIELDS, Mapped, to_fields
 from .limits import MAX_CHARACTERS
 from .tables.table import UnreadableRow
+from .turns import read_turn
 
 UNDERSTANDING, REASONING = POOLS = ("understanding", "reasoning")
 # The tag of a benchmark's row whose published answer is none of its options. No reply to it can be right.
 BROKEN_ANSWER = "broken_answer"
 
-_TEXT_FIELDS = ("id", "question", "context", "system", "instruction", "answer", "rationale", "description", "source")
+_TEXT_FIELDS = (
+    *("id", "question", "context", "system", "instruction", "answer", "rationale", "reasoning_content"),
+    *("description", "source"),
+)
 
 
 class Turn(TypedDict):
     role: str
     content: str
     trained: bool
+    reasoning_content: str | None
 
 
 class Record(TypedDict):
@@ -39,6 +44,7 @@ class Record(TypedDict):
     answer: str | None
     accepted: list[str]
     rationale: str | None
+    reasoning_content: str | None  # A thinking model's thoughts before the last reply.
     description: str | None
     pool: str | None
     source: str | None
@@ -64,6 +70,11 @@ def is_caption(record: Record) -> bool:
     return bool(record["description"]) and record["answer"] is None and record["rationale"] is None
 
 
+def history_for_digest(record: Record) -> list[dict[str, Any]]:
+    """The earlier turns without their empty fields, so that a field that is added leaves stored digests valid."""
+    return [{name: value for name, value in turn.items() if value is not None} for turn in record["history"]]
+
+
 def to_record(row: Any, position: int, root: str | os.PathLike[str] | None = None) -> Record:
     """Check a user's row and fill in what it leaves out. Relative paths start at `root`."""
     record, problems, _ = read_record(row, position, None if root is None else os.fspath(root))
@@ -84,9 +95,7 @@ def read_record(
     fields, others = to_fields(row, mapped, is_sheet, problems)
     if was_chat := is_chat(fields):
         try:
-            for name in fields.keys() & {"messages", "conversations"}:
-                fields[name] = parse_typed(fields[name], name)
-            fields = chat_to_fields(fields | {"images": to_media(fields.get("images", []), "images", None)})
+            fields = chat_to_fields(fields)
         except InputError as error:
             problems.append(InputError(str(error)))
             fields = {name: value for name, value in fields.items() if name == "id"}
@@ -129,6 +138,7 @@ def _empty_record(row_id: str) -> Record:
         "answer": None,
         "accepted": [],
         "rationale": None,
+        "reasoning_content": None,
         "description": None,
         "pool": None,
         "source": None,
@@ -161,7 +171,7 @@ def _add_tags(record: Record, others: dict[str, Any], problems: list[ValueError]
 def _count_characters(record: Record) -> int:
     texts = [record[name] for name in _TEXT_FIELDS]  # type: ignore[literal-required]
     texts += (*record["choices"], *record["accepted"], *record["image_marks"], *record["tags"].values())
-    texts += (turn["content"] for turn in record["history"])
+    texts += (text for turn in record["history"] for text in (turn["content"], turn["reasoning_content"]))
     return sum(map(len, filter(None, texts)))
 
 
@@ -188,14 +198,19 @@ def _pool(value: Any, name: str) -> str | None:
     return pool
 
 
-def _history(turns: Any, name: str) -> list[Turn]:
-    turns = parse_typed(turns, name)
-    if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
-        raise InputError("`history` must be a list of turns, each with a `role` and a `content`.")
-    if [turn.get("role") for turn in turns] != ["user", "assistant"] * (len(turns) // 2):
+def _history(history: Any, name: str) -> list[Turn]:
+    turns = [read_turn(message) for message in history_messages(history)]
+    if [turn.role for turn in turns] != ["user", "assistant"] * (len(turns) // 2):
         raise InputError("its turns must alternate, starting with 'user' and ending with 'assistant'.")
+    if not all(isinstance(piece, str) for turn in turns for piece in turn.pieces):
+        raise InputError("`history` holds only text. Give its media in `images`, and place them with `image_marks`.")
     return [
-        Turn(role=turn["role"], content=to_text(turn.get("content"), name), trained=turn.get("trained") is not False)
+        Turn(
+            role=turn.role,
+            content=to_text(turn.text, name),
+            trained=not turn.switched_off_by,
+            reasoning_content=turn.reasoning and to_text(turn.reasoning, name),
+        )
         for turn in turns
     ]
 

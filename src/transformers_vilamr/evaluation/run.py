@@ -15,6 +15,7 @@ from transformers import PreTrainedModel, ProcessorMixin
 
 from ..chat.prompts import Prompts, Strategy
 from ..data.checking import check_examples, leave_out_media, no_media_error
+from ..data.record import history_for_digest
 from ..errors import InputError, RowError, counted
 from ..generation.api import generate
 from ..generation.endpoint import Endpoint
@@ -118,7 +119,8 @@ class Evaluation:
         for record in self._records:
             identity = media_identity(record, with_description=True)
             self._media_keys.append(identity and digest([identity]))  # type: ignore[arg-type]
-            yield [record.get(field) for field in _INPUT_FIELDS], identity
+            inputs = {**record, "history": history_for_digest(record)}
+            yield [inputs[field] for field in _INPUT_FIELDS], identity
 
     def _folder(self, strategy: Strategy) -> EvaluationFolder:
         has_subfolders = len(self.strategies) > 1 or strategy_folders(self.output_dir)

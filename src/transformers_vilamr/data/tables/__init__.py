@@ -20,6 +20,7 @@ lazy from .workbooks import read_workbook
 HEADER_COLUMNS = frozenset(
     {"id", "question", "answer", "image", "images", "audio", "audios", "choices", "options", "rationale", "pool"}
     | {"messages", "conversations", "prompt", "completion", "question_id", "prediction"}
+    | {"conversation", "instruction", "query", "response", "output"}
 )
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
