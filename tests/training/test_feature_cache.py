@@ -1,3 +1,5 @@
+import errno
+import os
 from pathlib import Path
 
 import pytest
@@ -78,3 +80,39 @@ def test_only_a_frozen_towers_recurring_images_are_stored(assembled, tmp_path, s
     rows = [{"image": tiny.image(seed), "question": "Why?", "answer": "So."} for seed in range(4)]
     make_trainer(*assembled, tmp_path, rows, feature_cache_dir=str(tmp_path / "cache"), **settings).train()
     assert len(stored(tmp_path / "cache")) == entries
+
+
+def fail_with(code):
+    def fail(*args, **kwargs):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+@pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
+def test_a_cache_that_cannot_be_written_is_still_read(tmp_path, monkeypatch, caplog, code):
+    FeatureCache(tmp_path, ROOM_FOR_TWO).put("a", ENTRY)
+    monkeypatch.setattr(Path, "write_text", fail_with(code))
+    monkeypatch.setattr(os, "utime", fail_with(code))
+    cache = FeatureCache(tmp_path, ROOM_FOR_TWO)
+    cache.put("b", ENTRY)
+    torch.testing.assert_close(cache.get("a"), ENTRY)
+    assert stored(tmp_path) == ["a"]
+    [warning] = caplog.messages
+    assert os.strerror(code) in warning
+
+
+def test_a_run_goes_on_without_a_cache_that_cannot_be_made(assembled, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.delenv("VILAMR_FEATURE_CACHE")
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "file"))
+    without, with_bad = (make_trainer(*assembled, tmp_path, feature_cache_gb=size) for size in (0, 1))
+    torch.testing.assert_close(loss_and_gradients(with_bad, [[0, 4]]), loss_and_gradients(without, [[0, 4]]))
+
+
+def test_a_damaged_ledger_does_not_end_the_run(tmp_path):
+    cache = FeatureCache(tmp_path, ROOM_FOR_TWO)
+    (tmp_path / "bytes-used").write_bytes(bytes(4))
+    cache.put("a", ENTRY)
+    FeatureCache(tmp_path, ROOM_FOR_TWO).put("b", ENTRY)
+    assert stored(tmp_path) == ["b"]

@@ -1,18 +1,22 @@
 """Tensors on disk, under a budget, shared between ranks and between runs."""
 
 import contextlib
+import logging
 import os
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock
-from huggingface_hub import cached_assets_path
+from huggingface_hub import constants
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from ...runs.writing import PARTIAL_PREFIX, replacing
 from ...runtime.devices import Tensors
+
+logger = logging.getLogger(__name__)
 
 _SUFFIX = ".features"
 # Checkpoints need the disk more than the cache does.
@@ -21,15 +25,39 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 
 def default_directory() -> Path:
-    return Path(os.environ.get("VILAMR_FEATURE_CACHE") or cached_assets_path("transformers_vilamr", "features"))
+    # Where `cached_assets_path` would put it. That function also makes the folder, and fails on a read-only disk.
+    usual = Path(constants.HF_ASSETS_CACHE, "transformers_vilamr", "features", "default")
+    return Path(os.environ.get("VILAMR_FEATURE_CACHE") or usual).expanduser()
 
 
 class FeatureCache:
-    """When it is full, entries that this run has not used make way. Its own stay: a cycle would evict them all."""
+    """
+    When it is full, entries that this run has not used make way. The run's own stay: each epoch visits them all, so
+    evicting the least recently used would leave no hits.
+
+    A cache that cannot be written is only read, which costs the time to encode the other images again.
+    """
 
     def __init__(self, directory: Path, budget_bytes: int) -> None:
         self.directory = directory
         self.budget_bytes = budget_bytes
+        self._is_writable = True
+        with self._writing():
+            self._take_stock()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._is_writable = False
+            logger.warning(
+                f"Training goes on without writing to the feature cache in '{self.directory}': "
+                f"{error.strerror or error}. To cache the images' features, choose another `feature_cache_dir`."
+            )
+
+    def _take_stock(self) -> None:
+        directory = self.directory
         directory.mkdir(parents=True, exist_ok=True)
         with self._lock():
             for partial in directory.glob(f"{PARTIAL_PREFIX}*"):
@@ -43,15 +71,18 @@ class FeatureCache:
 
     def get(self, key: str) -> Tensors | None:
         path = self.directory / f"{key}{_SUFFIX}"
-        try:
+        with contextlib.suppress(OSError):  # It marks the entry as used. Another user's entry can only be read.
             os.utime(path)
+        try:
             return load(path.read_bytes())
         except OSError, SafetensorError:
             return None
 
     def put(self, key: str, tensors: Tensors) -> None:
+        if not self._is_writable:
+            return
         content = save({name: tensor.contiguous().cpu() for name, tensor in tensors.items()})
-        with contextlib.suppress(OSError):  # A full disk costs only the time to encode the image again.
+        with self._writing():
             if self._reserve(len(content)):
                 with replacing(self.directory / f"{key}{_SUFFIX}", is_shared=True) as partial:
                     partial.write_bytes(content)
@@ -65,11 +96,12 @@ class FeatureCache:
 
     def _reserve(self, size: int) -> bool:
         with self._lock():
-            used = int(self._ledger.read_text() or self.budget_bytes)  # Empty if its writer was killed.
+            ledger = self._ledger.read_bytes()  # A kill or a power cut may have left it without a number.
+            used = int(ledger) if ledger.isdigit() else self.budget_bytes
             limit = min(self.budget_bytes, used + shutil.disk_usage(self.directory).free - _DISK_LEFT_FREE)
             while used + size > limit and self._evictable:
                 last_used, path = self._evictable.pop()
-                with contextlib.suppress(FileNotFoundError):
+                with contextlib.suppress(FileNotFoundError, PermissionError):  # It is gone, or is another user's.
                     if (stat := path.stat()).st_mtime_ns == last_used:
                         path.unlink()
                         used -= stat.st_size
