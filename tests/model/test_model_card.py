@@ -6,7 +6,7 @@ from transformers import AutoModel
 
 import transformers_vilamr as vilamr
 from tests import tiny
-from transformers_vilamr.model.model_card import describe_parts
+from transformers_vilamr.model.model_card import describe_model, describe_parts
 
 
 def test_parts_name_their_sources_and_shapes():
@@ -41,3 +41,14 @@ def test_existing_readme_is_kept(checkpoint):
     readme.write_text("My own words.")
     AutoModel.from_pretrained(checkpoint).save_pretrained(checkpoint)
     assert readme.read_text() == "My own words."
+
+
+def test_names_in_a_card_are_text_and_hold_no_path():
+    sources = {"language_model": "a`<img src=x>|\n# b", "vision_tower": "../private/clip", "conv_tower": "a/b/conv"}
+    card = describe_model(vilamr.ViLaMRConfig(source_models=sources), "<b>[x](y)")
+    assert "# \\<b\\>\\[x\\](y)\n" in card
+    assert [line.split(" | ")[1] for line in card.splitlines() if line.startswith(("| L", "| V", "| Conv "))] == [
+        r"a\`\<img src=x\>\| # b",
+        "`clip`",
+        "`conv`",
+    ]

@@ -3,11 +3,12 @@ import shutil
 import pytest
 import torch
 from huggingface_hub import ModelCard
-from peft import PeftModel
+from peft import LoraConfig, PeftModel
 from transformers import AutoModel, AutoProcessor
 
 from tests import tiny
 from tests.stock_tools.tuning import adapted, assert_same_logits
+from tests.training.runs import make_trainer
 from transformers_vilamr.model.model_card import describe_parts, usage_snippet
 
 
@@ -55,6 +56,7 @@ def test_pushed_adapter_loads_with_its_pushed_base(hub, assembled):
     model.push_to_hub("tester/adapter")
     processor.push_to_hub("tester/adapter")
     assert "model.safetensors" not in hub.repos["tester/adapter"]
+    assert usage_snippet("tester/adapter").strip() in card_of(hub, "tester/adapter").text
 
     pushed_processor = AutoProcessor.from_pretrained("tester/adapter")
     for loaded in (
@@ -62,3 +64,30 @@ def test_pushed_adapter_loads_with_its_pushed_base(hub, assembled):
         PeftModel.from_pretrained(AutoModel.from_pretrained("tester/base"), "tester/adapter"),
     ):
         assert_same_logits(tiny.logits(loaded, pushed_processor), tiny.logits(model, processor))
+
+
+@pytest.mark.parametrize("on_the_hub", [{}, {"README.md": b"The repository's words."}])
+def test_pushing_from_a_folder_leaves_its_readme_alone(hub, assembled, tmp_path, on_the_hub):
+    hub.repos["tester/model"] = dict(on_the_hub)
+    (tmp_path / "local").mkdir()
+    (readme := tmp_path / "local/README.md").write_text("My private notes.")
+    for part in assembled:
+        part.save_pretrained(readme.parent, push_to_hub=True, repo_id="tester/model")
+    assert [path.read_text() for path in readme.parent.glob("README*")] == ["My private notes."]
+    assert not any(b"private notes" in content for content in hub.repos["tester/model"].values())
+    assert ("The repository's words." if on_the_hub else "## Parts") in card_of(hub, "tester/model").text
+
+
+@pytest.mark.parametrize("source", ["trainer", "AutoModel"])
+def test_a_pushed_adapter_has_a_card_that_names_its_base(hub, assembled, tmp_path, source):
+    assembled[0].push_to_hub("tester/base")
+    model = make_trainer(AutoModel.from_pretrained("tester/base"), assembled[1], tmp_path, None, LoraConfig()).model
+    if source == "AutoModel":
+        model.save_pretrained(tmp_path / "adapter")
+        model = AutoModel.from_pretrained(tmp_path / "adapter")
+    model.push_to_hub("tester/adapter")
+    card = card_of(hub, "tester/adapter")
+    assert "adapter_config.json" in hub.repos["tester/adapter"]
+    assert (card.data.base_model, card.data.base_model_relation) == ("tester/base", "adapter")
+    assert "An adapter for `tester/base`" in card.text
+    assert usage_snippet("tester/adapter").strip() in card.text

@@ -1,6 +1,7 @@
 """Processor for ViLaMR."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
@@ -8,6 +9,7 @@ from transformers.processing_utils import MultiModalData
 
 from .errors import InputError
 from .image_processing_vilamr import ViLaMRImageProcessor
+from .model_card import describe_model, fill_in_card
 from .remote_code import PROCESSOR_AUTO_MAP, InstalledCodeMixin, write_auto_module
 
 
@@ -92,6 +94,14 @@ class ViLaMRProcessor(InstalledCodeMixin, ProcessorMixin):
     @property
     def unused_input_names(self) -> list[str]:
         return ["tile_grids", "token_type_ids"]
+
+    def _upload_modified_files(
+        self, working_dir: str | os.PathLike[str], repo_id: str, files_timestamps: dict[str, float], **kwargs: Any
+    ) -> Any:
+        """PEFT pushes an adapter with a blank card, which the push of its processor fills in."""
+        if "README.md" not in files_timestamps and Path(working_dir, "README.md").exists():  # The repository's.
+            fill_in_card(working_dir, repo_id, describe_model(None, repo_id))
+        return super()._upload_modified_files(working_dir, repo_id, files_timestamps, **kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> Any:
         write_auto_module(save_directory)

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from ..errors import counted
 from ..model.configuration_vilamr import ConvBranchConfigMixin
-from ..model.model_card import describe_parts, usage_snippet
+from ..model.model_card import describe_parts, is_hub_id, plain_text, public_name, usage_snippet
 from .configuration import ViLaMRTrainingConfig
 from .order.schedule import Schedule
 
@@ -28,15 +28,13 @@ def build_model_card(
     metadata = ModelCardData(
         library_name="transformers",
         pipeline_tag="image-text-to-text",
-        base_model=[name for name in names if name.count("/") == 1 and not Path(name).exists()] or None,
+        base_model=[name for name in names if is_hub_id(name)] or None,
         tags=sorted({"vilamr", "generated_from_trainer", *tags}),
     )
     tuned = "the connector" if args.freeze_language_model else "an adapter" if has_adapter else "the language model"
     images = len({key for keys in data.image_keys for key in keys})
-    sources = ", ".join(f"{source} ({count:,})" for source, count in data.sources.most_common() if source)
-    origin = (
-        f" from `{Path(dataset_name).name if Path(dataset_name).exists() else dataset_name}`" if dataset_name else ""
-    )
+    sources = ", ".join(f"{plain_text(source)} ({count:,})" for source, count in data.sources.most_common() if source)
+    origin = f" from {public_name(dataset_name)}" if dataset_name else ""
     facts = [
         f"Tuned: {tuned}, at a rate of {args.learning_rate}.",
         f"Steps: {schedule.num_steps:,}, of {counted(schedule.step_size, 'row')} each.",
@@ -47,7 +45,7 @@ def build_model_card(
     ]
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# {Path(model_id).name}",
+        f"# {plain_text(Path(model_id).name)}",
         describe_parts(config)
         if isinstance(config, ConvBranchConfigMixin)
         else f"A tuned `{config.model_type}` model.",
