@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor, TrainerCallback
 
@@ -186,3 +186,37 @@ def test_what_is_pushed_loads_without_the_local_folders(grafted, tmp_path, monke
         exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], scope := {})
         assert scope["reply"].strategy == "cot"
         assert vilamr.Prompts.from_processor(scope["processor"]).reason_choice == "Think it through."
+
+
+@pytest.mark.parametrize("family", ["untied", "tied", "qwen3_vl"])
+def test_an_adapter_with_added_tokens_loads_and_merges(parts, stock_models, tmp_path, family):
+    if family == "qwen3_vl":
+        folder = stock_models(family)
+    else:
+        language_model = tiny.language_model(tmp_path / "lm", tie_word_embeddings=family == "tied")
+        built = vilamr.assemble(language_model, parts.vision_tower, parts.conv_tower, dtype=torch.float32)
+        folder = tiny.save(tmp_path / "saved", *built)
+    model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+    processor.tokenizer.add_tokens(["<left>", "<right>"])
+    model.resize_token_embeddings(model.get_input_embeddings().num_embeddings + 2, mean_resizing=False)
+    rows = [{"image": tiny.image(), "question": "Where?", "answer": "<left>"}]
+    lora = LoraConfig(modules_to_save=["embed_tokens", "lm_head"])
+    settings = {"learning_rate": 1e-2, "max_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    trainer = make_trainer(model, processor, tmp_path / "out", rows, lora, **settings)
+    trainer.train()
+    trainer.save_model()
+
+    expected = tiny.logits(trainer.model, processor)
+    vilamr.merge(tmp_path / "out/checkpoint-2", tmp_path / "merged")
+    for name in ("out", "merged"):
+        assert_same(logits_of(tmp_path / name), expected)
+        assert "<left>" in AutoProcessor.from_pretrained(tmp_path / name).tokenizer.get_vocab()
+
+
+def test_an_adapter_that_peft_saved_with_added_tokens_merges(checkpoint, tmp_path):
+    base, processor = AutoModel.from_pretrained(checkpoint), AutoProcessor.from_pretrained(checkpoint)
+    base.resize_token_embeddings(base.get_input_embeddings().num_embeddings + 2, mean_resizing=False)
+    model = get_peft_model(base, LoraConfig(init_lora_weights=False, modules_to_save=["embed_tokens", "lm_head"]))
+    model.save_pretrained(tmp_path / "adapter")
+    vilamr.merge(tmp_path / "adapter", tmp_path / "merged")
+    assert_same(logits_of(tmp_path / "merged"), tiny.logits(model, processor))

@@ -17,13 +17,22 @@ from .saving import remove_model, staged
 _TAG_OF_OUR_CARDS = b"- vilamr"  # This line of its metadata tells a card of ours from a user's README.
 
 
+def _saved_base(model: PeftModel) -> str | None:
+    """The name that loads the adapter's base. A model whose embeddings were resized after loading has none."""
+    config = model.get_base_model().config
+    if not (name := model.get_base_model().name_or_path):
+        return None
+    saved, _ = config.get_config_dict(name, revision=model.active_peft_config.revision or "main")
+    return name if config.from_dict(saved).get_text_config().vocab_size == config.get_text_config().vocab_size else None
+
+
 class AdapterSaver:
     """An adapter names its base. If others could not find that base, the merged model is saved as well."""
 
     def __init__(self, model: PeftModel, processor: ProcessorMixin, output_dir: Path) -> None:
         self.model = model
         self.processor = processor
-        name = model.get_base_model().name_or_path
+        name = _saved_base(model)
         self.is_base_unsaved = not name
         self.is_base_local = self.is_base_unsaved or Path(name).is_dir()
         self.base_folder = Path(name or output_dir / BASE_FOLDER).resolve()  # Unused for a base on the Hub.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig, PeftModel, load_peft_weights
 from safetensors import SafetensorError
 from transformers import AutoModelForMultimodalLM, AutoProcessor, PreTrainedModel, ProcessorMixin
 from transformers.utils import PROCESSOR_NAME, find_adapter_config_file, has_file
@@ -59,9 +59,18 @@ def load_model(name: Name, *, trainable: bool = False, **options: Any) -> PreTra
     # By default PEFT only warns when a key does not match, and the result is just the base. The adapter is read on the
     # CPU, so a `RuntimeError` here is about its keys or shapes.
     with loading(name), blaming_input(f"The adapter '{name}' does not fit its base", errors=_ADAPTER_ERRORS):
+        _make_room_for_added_tokens(base, load_peft_weights(name, device="cpu", revision=revision))
         return PeftModel.from_pretrained(
             base, name, is_trainable=trainable, revision=revision, torch_device="cpu", strict_adapter_check="error"
         )
+
+
+def _make_room_for_added_tokens(base: PreTrainedModel, adapter_weights: dict[str, Any]) -> None:
+    """An adapter that holds both embedding matrices whole may have been tuned with a larger vocabulary."""
+    layers = (base.get_input_embeddings(), base.get_output_embeddings())
+    keys = [f"base_model.model.{name}.weight" for name, module in base.named_modules() if module in layers]
+    if all(key in adapter_weights for key in keys) and (size := len(adapter_weights[keys[0]])) != len(layers[0].weight):
+        base.resize_token_embeddings(size, mean_resizing=False)
 
 
 def load_processor(name: Name, revision: str | None = None, trust_remote_code: bool = False) -> ProcessorMixin:
