@@ -176,10 +176,36 @@ def _resume(trainer, checkpoint):
     return batches
 
 
+EPOCHS = Scenario("assembled", rows_per_step=4, settings={"num_train_epochs": 3})
+
+
+def unpooled_rows(count):
+    return [row | {"pool": None} for row in pooled_rows(understanding=4, reasoning=count - 4)]
+
+
+def run_uneven(parts, root, **settings):
+    """Five rows, so that the last step has one row, which leaves one rank with a repeat and the other with two."""
+    settings |= {"num_train_epochs": 1, "per_device_eval_batch_size": 2, "eval_max_new_tokens": 0}
+    trainer = new_trainer(EPOCHS, parts, root / "uneven", unpooled_rows(5), **settings)
+    trainer.train()
+    trainer.evaluate(unpooled_rows(5))
+    return {"logs": trainer.state.log_history}
+
+
+def run_diverging(parts, root):
+    """The message with which this rank stops, when only rank 1 has a loss that is not finite."""
+    trainer = new_trainer(EPOCHS, parts, root / "diverging")
+    compute_loss, spoiler = trainer.compute_loss, [0, float("nan")][trainer.args.process_index]
+    trainer.compute_loss = lambda *args, **kwargs: compute_loss(*args, **kwargs) + spoiler
+    try:
+        trainer.train()
+    except ValueError as error:
+        return str(error)
+
+
 def run_epochs(parts, root):
     """Ten rows for three epochs of three steps, whole and then from the middle of the second epoch."""
-    rows = [row | {"pool": None} for row in pooled_rows(understanding=4, reasoning=6)]
-    scenario = Scenario("assembled", rows_per_step=4, settings={"num_train_epochs": 3})
+    rows, scenario = unpooled_rows(10), EPOCHS
     trainer = new_trainer(scenario, parts, root / "epochs", rows, save_strategy="steps", save_steps=4)
     report = {"batches": record_batches(trainer)}
     trainer.train()
@@ -249,7 +275,8 @@ def main():
             with mock.patch.dict(os.environ, SCENARIOS[name].fsdp_environment):
                 reports[name] = run(name, args.parts, args.root)
         else:
-            reports[name] = {"epochs": run_epochs, "refusals": refusals}[name](args.parts, args.root)
+            others = {"epochs": run_epochs, "uneven": run_uneven, "diverging": run_diverging, "refusals": refusals}
+            reports[name] = others[name](args.parts, args.root)
     (args.root / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(reports))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -85,7 +85,7 @@ def alone(saved_parts, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["ddp", "fsdp2"])
 def pair(request, saved_parts, tmp_path_factory):
-    names = [*SCENARIOS, "epochs", "refusals"]
+    names = [*SCENARIOS, "epochs", "uneven", "diverging", "refusals"]
     return launch_worker(f"{request.param}.yaml", saved_parts, tmp_path_factory.mktemp(request.param), names)
 
 
@@ -209,6 +209,17 @@ def test_accuracy_counts_each_row_once_and_every_rank_has_it(pair):
         assert five_rows["eval_accuracy"] == 3 / 5
         assert (five_rows["eval_accuracy/understanding"], five_rows["eval_accuracy/reasoning"]) == (1, 2 / 4)
         assert one_row["eval_accuracy"] == 1
+
+
+def test_rows_that_fill_up_a_last_batch_do_not_count(pair, saved_parts, tmp_path):
+    expected = worker.run_uneven(saved_parts, tmp_path, use_cpu=True)
+    for key in ("loss", "grad_norm", "eval_loss", "eval_entropy"):
+        assert logged(expected, key)
+        assert logged(pair.ranks[0]["uneven"], key) == pytest.approx(logged(expected, key), rel=1e-4), key
+
+
+def test_every_rank_stops_when_one_has_a_loss_that_is_not_finite(pair):
+    assert ["loss is not finite" in rank["diverging"] for rank in pair.ranks] == [True, True]
 
 
 def test_launches_that_would_hang_or_lose_the_model_are_refused(pair):

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, ProcessorMixin
 
 from ..chat.prompts import Strategy
 from ..data.checking import CheckedRecords
+from ..data.record import has_question
 from ..evaluation.results import Prediction
 from ..evaluation.scoring.classes import summarize_classes
 from ..evaluation.scoring.metrics import load_metric
@@ -28,7 +29,7 @@ def generated_accuracy(
     state, score_answer = PartialState(), load_metric(metric)
     by_strategy: dict[Strategy, dict[int, dict[str, None]]] = collections.defaultdict(dict)
     for position in range(state.process_index, len(records), state.num_processes):
-        if (record := records[position])["answer"] is not None and record["question"]:
+        if (record := records[position])["answer"] is not None and has_question(record):
             by_strategy[taught_strategy(record)][position] = {"description": None}
 
     rows = []

@@ -25,14 +25,16 @@ from ..checkpoints.loading import load_processor
 from ..data.loading import load_examples
 from ..errors import InputError
 from ..generation.local import stop_token_ids
+from ..model.model_card import lend_card
 from ..runtime.attention import delegate_attention, kernels_for_changing_shapes
 from ..runtime.families import context_length, without_adapters
 from ..runtime.image_features import concatenate
 from . import distributed, preparation, trainable
 from .accuracy import generated_accuracy
 from .batches.frozen_towers import BatchImage
+from .divergence import DivergenceCheck
 from .learning_rates import fill_in_learning_rates, split_off_connector
-from .loss import PoolLosses, score_with_own_head, scoring_only
+from .loss import TokenMeans, score_with_own_head, scoring_only, without_repeated_rows
 from .model_card import build_model_card
 from .order.schedule import Schedule
 from .preflight import DataSummary, RowMeasurer, check_rows
@@ -82,6 +84,7 @@ class ViLaMRTrainer(SFTTrainer):
         fill_in_learning_rates(args, model, has_adapter)
         args.max_length = args.max_length or context_length(model)
         args.remove_unused_columns = False
+        args.logging_nan_inf_filter = False  # It hides a loss that is not finite, and waits for the device to do so.
         self._needs_logits = any(
             (kwargs.get("compute_metrics"), kwargs.get("compute_loss_func"), args.label_smoothing_factor)
         )
@@ -115,7 +118,11 @@ class ViLaMRTrainer(SFTTrainer):
         distributed.check_launch(self.accelerator, self.args, self.schedule.data)
         if self.is_fsdp_enabled:
             distributed.choose_fsdp_units(self.accelerator.state.fsdp_plugin, self._inner, args.freeze_towers)
-        self._pool_losses = {mode: PoolLosses(args.device) for mode in ("train", "eval")}
+        self._token_means = {mode: TokenMeans(args.device) for mode in ("train", "eval")}
+        self._divergence = DivergenceCheck(self.accelerator)
+        self.add_callback(self._divergence)
+        if peft_config:
+            lend_card(self._inner, self.model)
         self._adapter_saver = AdapterSaver(self.model, processor, Path(args.output_dir)) if has_adapter else None
         self._is_saving_checkpoint = False
         self.dataset_name: str | None = None  # For the model card.
@@ -187,7 +194,16 @@ class ViLaMRTrainer(SFTTrainer):
         # Under autocast, PEFT would copy each layer's input to float32 only for it to be cast back.
         no_casts = disable_input_dtype_casting(self.model, active=self.args.bf16 or self.args.fp16)
         with no_casts, self._attention():  # Activation checkpointing runs the layers again in the backward pass.
-            return super().training_step(*args, **kwargs)
+            return self._divergence.add(super().training_step(*args, **kwargs))
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        sizes = len(self.schedule.sampler), self.args.per_device_train_batch_size
+        batches = (without_repeated_rows(batch, self.accelerator, *sizes) for batch in epoch_iterator)
+        return super().get_batch_samples(batches, *args, **kwargs)
+
+    def prediction_step(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        sizes = len(self.callback_handler.eval_dataloader.dataset), self.args.per_device_eval_batch_size
+        return super().prediction_step(model, without_repeated_rows(inputs, self.accelerator, *sizes), *args, **kwargs)
 
     def compute_loss(
         self,
@@ -197,7 +213,8 @@ class ViLaMRTrainer(SFTTrainer):
         num_items_in_batch: Any = None,
     ) -> Any:
         inputs = dict(inputs)
-        places, pools = inputs.pop("label_places"), inputs.pop("label_pools")
+        places, pools, _ = (inputs.pop(name) for name in ("label_places", "label_pools", "label_rows"))
+        scored = []
         inputs |= self._image_inputs(inputs.pop("images"))
         if "attend" in inputs:
             inputs["attend"] = inputs["attend"].to(self.args.device)
@@ -212,11 +229,13 @@ class ViLaMRTrainer(SFTTrainer):
             else:
                 outputs = model(**model_inputs)
             if model_inputs.get("fused_lm_head"):
-                self._pool_losses[self._mode].add(outputs.log_probs[outputs.label_mask], pools)
+                scored.append(outputs)
             return outputs
 
         with self._attention(), contextlib.nullcontext() if self._needs_logits else scoring_only(self._inner, places):
-            return super().compute_loss(forward, inputs, return_outputs, num_items_in_batch)
+            result = super().compute_loss(forward, inputs, return_outputs, num_items_in_batch)
+        self._token_means[self._mode].add(result[0] if return_outputs else result, scored[0], pools)
+        return result
 
     def _image_inputs(self, images: list[BatchImage]) -> dict[str, Any]:
         if self._frozen_towers:
@@ -239,8 +258,8 @@ class ViLaMRTrainer(SFTTrainer):
         return "train" if self.model.training else "eval"
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        for name, loss in self._pool_losses[self._mode].collect(self.accelerator).items():
-            self._metrics[self._mode][name].append(loss)
+        if "loss" in logs:
+            logs |= self._token_means["train"].collect(self.accelerator)[0]
         if "loss" in logs and (current_round := self.schedule.round_of(self.state.global_step)):
             logs["round"] = current_round
         super().log(logs, start_time)
@@ -255,6 +274,9 @@ class ViLaMRTrainer(SFTTrainer):
         if self.is_fsdp_enabled:  # An evaluation before training shards the model, and one rank cannot save that.
             self._write_base()
         output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
+        by_pool, overall = self._token_means["eval"].collect(self.accelerator)
+        self._metrics["eval"] |= {name: [mean] for name, mean in (by_pool | overall).items()}  # TRL logs these.
+        output.metrics[f"{metric_key_prefix}_loss"] = overall["loss"]
         if self.args.eval_max_new_tokens and not self.args.plain_captions:
             settings = {"max_new_tokens": self.args.eval_max_new_tokens, "metric": self.args.eval_metric}
             with distributed.unsharded(self.accelerator, self.model, self._inner):
@@ -314,7 +336,7 @@ class ViLaMRTrainer(SFTTrainer):
             self._inner.config,
             self.args,
             self.schedule,
-            model_id=self.hub_model_id or str(folder),
+            model_id=self.hub_model_id or folder.resolve().name,
             dataset_name=self.dataset_name,
             tags=[*self._tag_names, *(tags or [])],
             has_adapter=self._adapter_saver is not None,

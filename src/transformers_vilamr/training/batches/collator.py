@@ -28,7 +28,7 @@ class RecordCollator:
 
     - `images`: a `BatchImage` for each image whose placeholders are in `input_ids`;
     - `label_places`: where in the flattened batch each of `shift_labels` is predicted;
-    - `label_pools`: the pool of each of them, as an index into POOLS or one past its end.
+    - `label_rows`, `label_pools`: the row of each of them, and its pool as an index into POOLS or one past its end.
     """
 
     encoder: ChatEncoder
@@ -60,7 +60,8 @@ class RecordCollator:
         batch["images"] = [images[span.medium.digest] for span in shown]
         batch["shift_labels"] = labels[is_labelled].unsqueeze(0)
         batch["label_places"] = torch.cat([chat_places[:-1] for chat_places in places])[is_labelled]
-        batch["label_pools"] = pools.repeat_interleave(lengths)[is_labelled]
+        batch["label_rows"] = torch.repeat_interleave(lengths)[is_labelled]
+        batch["label_pools"] = pools[batch["label_rows"]]
         batch.setdefault("labels", batch["shift_labels"])  # `Trainer` counts tokens only in a batch that has this key.
         return batch
 
