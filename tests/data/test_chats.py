@@ -13,6 +13,7 @@ from tests import tiny
 from transformers_vilamr import media
 from transformers_vilamr.chat.messages import to_messages, to_training_messages
 from transformers_vilamr.data.record import history_for_digest, to_record
+from transformers_vilamr.errors import InputError
 
 PNG = media.to_bytes(tiny.image())
 BASE64 = base64.b64encode(PNG).decode()
@@ -62,7 +63,7 @@ SHAREGPT = [
     [
         chat(user("<image>Q?"), reply("A"), user("And <image>?"), reply("B")),
         {"conversations": SHAREGPT, "tools": ""},
-        {"messages": SHAREGPT, "tools": "[]", "label": True, "channel": "maths"},
+        {"messages": SHAREGPT, "tools": "[]", "label": True, "loss_scale": "default", "channel": "maths"},
         {"conversation": [{"human": "<image>Q?", "assistant": "A"}, {"assistant": "B", "human": "And <image>?"}]},
         {"query": "And <image>?", "response": "B", "history": [["<image>Q?", "A"]]},
         {"instruction": "And <image>?", "input": "", "output": "B", "history": '[["<image>Q?", "A"]]'},
@@ -205,6 +206,7 @@ EXCHANGE = (user("Q?"), reply("A"))
         (chat(reply("A text to pretrain on.")), "no user's turn"),
         (chat(user("<image>Q?"), reply("A"), images=["a", "b"]), "places for 1 image, but the row has 2"),
         (chat(user("<image><image>Q?"), reply("A"), images=["a"]), "places for 2 images, but the row has 1"),
+        ({"conversations": SHAREGPT, "images": []}, "places for 2 images, but the row has 0"),
         (chat(user("Draw."), reply("<image>"), images=["a"]), "image in a turn of the assistant"),
         (chat(*EXCHANGE, user("<audio>"), reply("B"), audios=["a"]), "audio always opens the first turn"),
         (chat(user([{"type": "image", "image": "a", "max_pixels": 9}]), reply("A")), "`max_pixels`"),
@@ -224,6 +226,7 @@ def test_a_column_that_is_mapped_to_tags_is_waived():
     assert loaded([chat(*EXCHANGE, tools=[{"name": "f"}])], columns={"tags": "tools"}) == [PLAIN]
 
 
+LAYOUTS = ["alpaca", "conversation", "sharegpt", "swift", "openai"]
 WORDS = ["a", " ", "\n", "é大", "<", ">", "<image 1>", "<<image 2>", "image", "[x]", "{", "\\n", '"', "None", "1.50"]
 
 
@@ -260,7 +263,7 @@ def written_as(layout, exchanges):
     return chat(*messages) if layout == "openai" else {"conversations": messages, "images": images}
 
 
-@pytest.mark.parametrize("layout", ["alpaca", "conversation", "sharegpt", "swift", "openai"])
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_random_chats_come_out_as_they_went_in(layout, tmp_path):
     generator = random.Random(layout)
     chats = [random_exchanges(generator) for _ in range(60)]
@@ -340,3 +343,24 @@ def test_a_broken_dataset_info_stops_only_the_files_that_it_names(tmp_path):
     (tmp_path / "dataset_info.json").write_text('{"a": {"file_name": "sets/rows.json"},}')
     with pytest.raises(ValueError, match="not valid JSON"):
         loaded(path)
+
+
+def mangled(value, generator):
+    """With one value somewhere inside it replaced by another of any type."""
+    if isinstance(value, dict | list) and value and generator.random() < 0.8:
+        key = generator.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        value = value.copy()
+        value[key] = mangled(value[key], generator)
+        return value
+    return generator.choice([None, "", "<image>", "system", 0, 2.5, False, [], {}, [[]], [{}], [None], {"a": []}])
+
+
+def test_a_mangled_row_is_read_or_refused_as_the_users_mistake():
+    generator, refused = random.Random(0), 0
+    for _ in range(3000):
+        row = written_as(generator.choice(LAYOUTS), random_exchanges(generator))
+        try:
+            to_record(mangled(row | {"tools": [], "history": row.get("history", [])}, generator), 0)
+        except InputError:
+            refused += 1
+    assert 0 < refused < 3000

@@ -313,6 +313,18 @@ def test_overwriting_replaces_the_model_and_keeps_the_users_files(make_recipe, t
     assert resuming.checkpoints(out) == [out / "checkpoint-1"]
 
 
+def test_a_run_that_diverges_leaves_the_model_and_checkpoints_that_it_was_to_overwrite(make_recipe, tmp_path):
+    recipe, out = make_recipe("full"), tmp_path / "out"
+    run_recipe(recipe, ["--max_steps", "1"])
+    before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    flags = ["--overwrite_output_dir", "--save_steps", "1", "--learning_rate", "1e30"]
+    with pytest.raises(ValueError, match="Training has diverged"):
+        run_recipe(recipe, flags)
+    assert resuming.checkpoints(out / "diverged")
+    after = {path: path.read_bytes() for path in out.rglob("*") if path.is_file() and "diverged" not in path.parts}
+    assert after == before
+
+
 def test_a_run_that_is_told_not_to_resume_does_not(make_recipe, tmp_path):
     recipe, flags = make_recipe("adapter"), ["--max_steps", "1", "--resume_from_checkpoint", "False"]
     run_recipe(recipe, flags)

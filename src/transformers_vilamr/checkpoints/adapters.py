@@ -34,7 +34,7 @@ class AdapterSaver:
         self.processor = processor
         name = _saved_base(model)
         self.is_base_unsaved = not name
-        self.is_base_local = self.is_base_unsaved or Path(name).is_dir()
+        self.is_base_local = not name or Path(name).is_dir()
         self.base_folder = Path(name or output_dir / BASE_FOLDER).resolve()  # Unused for a base on the Hub.
         self._is_base_in_output = self.base_folder == (output_dir / BASE_FOLDER).resolve()
         if self.is_base_local:

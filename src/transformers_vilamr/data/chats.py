@@ -25,7 +25,6 @@ _REFUSED_COLUMNS = {
     "loss_scale": 'but a reply is either trained or not. Give those that are not `"loss": false`.',
 }
 _ALPACA = ["instruction", "input"]
-_EMPTY_CELLS = ("[]", "{}", "default")
 _LLAVA_MARK = re.compile(r"\n?<image>\n?")
 
 
@@ -33,11 +32,15 @@ def is_chat(fields: Mapping[str, Any]) -> bool:
     return "question" not in fields and any(column in fields for column in CHAT_COLUMNS)
 
 
+def is_empty(value: Any) -> bool:
+    """Whether it is a list or an object with nothing in it, also as a sheet's cell spells one."""
+    return value in ("[]", "{}") if isinstance(value, str) else isinstance(value, list | dict) and not value
+
+
 def check_other_columns(fields: Mapping[str, Any], others: Mapping[str, Any]) -> None:
     """Refuse a column that changes the prompt or the target in the tool that the row was written for."""
     for name, value in others.items():
-        is_empty = value in _EMPTY_CELLS if isinstance(value, str) else isinstance(value, list | dict) and not value
-        if name in _REFUSED_COLUMNS and not is_empty:
+        if name in _REFUSED_COLUMNS and not is_empty(value) and (name, str(value)[:8]) != ("loss_scale", "default"):
             problem = f"it has `{name}`, {_REFUSED_COLUMNS[name]}"
         elif name in ("label", "kto_tag") and str(value).lower() == "false" and _has_reply(fields):
             problem = f"its `{name}` is false, which marks a reply to avoid. Remove the row, or use `trl.KTOTrainer`."

@@ -12,7 +12,7 @@ from PIL import Image
 
 from ..errors import FieldError, InputError
 from .cells import ANSWER_AS_LETTER, ANSWER_AS_TEXT, FIRST_INDEXES, LETTERS, is_inline_file
-from .chats import CHAT_COLUMNS, check_other_columns, gather_exchange
+from .chats import CHAT_COLUMNS, check_other_columns, gather_exchange, is_empty
 from .tables.table import plain_name
 
 ANSWER_FIELDS = ("answer", ANSWER_AS_TEXT, ANSWER_AS_LETTER, *FIRST_INDEXES)
@@ -136,7 +136,8 @@ def to_fields(
 
 def _read_as_chat(fields: dict[str, Any], others: dict[str, Any], layout: _Layout, problems: list[ValueError]) -> None:
     # LLaVA names its column `image`, and moves the marks. LLaMA-Factory and ms-swift name it `images`, and do not.
-    if "conversations" in fields and "messages" not in fields and layout.has_images_column:
+    has_images = layout.has_images_column and not is_empty(fields.get("images", []))
+    if has_images and "conversations" in fields and "messages" not in fields:
         fields["messages"] = fields.pop("conversations")
     try:
         gather_exchange(fields, others, has_answer=not fields.keys().isdisjoint(ANSWER_FIELDS))

@@ -43,7 +43,9 @@ def _by_plain_name(row: Any) -> dict[str, Any]:
 def _has_its_images(cells: dict[str, Any], path: Path) -> bool:
     image, is_tsv = str(cells.get("image", "")), suffix_of(path) == ".tsv"
     is_inline = is_inline_file((_listed_texts(image) or [image])[0])
-    return is_inline or (is_tsv and not _index(image).strip("0123456789") and bool(cells.keys() & {"image", "image_path"}))
+    return is_inline or (
+        is_tsv and not _index(image).strip("0123456789") and bool(cells.keys() & {"image", "image_path"})
+    )
 
 
 def _rewritten(rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:

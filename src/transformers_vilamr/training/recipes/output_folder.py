@@ -1,6 +1,8 @@
 """What `vilamr train` does with an output folder that is not empty: resume, refuse, or start anew."""
 
 import contextlib
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,10 @@ from ...checkpoints.loading import ADAPTER_FOLDER, BASE_FOLDER
 from ...checkpoints.saving import MODEL_CONFIGS
 from ...errors import InputError
 from ...runs.folder import RunFolder
+from ..divergence import DivergedError
+
+# Where the checkpoints that a run overwrites wait until it has saved its model, and where its own go if it diverges.
+_EARLIER, _DIVERGED = "_earlier", "diverged"
 
 
 class TrainingFolder(RunFolder):
@@ -52,8 +58,31 @@ class TrainingFolder(RunFolder):
                 return str(checkpoint)
         return None
 
-    def begin(self, is_resumed: bool) -> None:
-        if self.overwrite and not is_resumed:
-            for checkpoint in resuming.checkpoints(self.path):  # A later resume could pick one.
+    @contextlib.contextmanager
+    def running(self, is_resumed: bool) -> Iterator[None]:
+        """Around training and saving. If the run diverges, the checkpoints that it was to overwrite come back."""
+        earlier = self.path / _EARLIER
+        if self.overwrite and not is_resumed:  # A later resume must not pick a checkpoint of another run.
+            if not earlier.exists():
+                _move_checkpoints(self.path, earlier)
+            for checkpoint in resuming.checkpoints(self.path):
                 resuming.remove_checkpoint(checkpoint)
         self.manifest.touch()
+        try:
+            yield
+        except DivergedError:
+            if earlier.exists():
+                _move_checkpoints(self.path, self.path / _DIVERGED)
+                _move_checkpoints(earlier, self.path)
+                earlier.rmdir()
+                self.manifest.unlink()
+            raise
+        shutil.rmtree(earlier, ignore_errors=True)
+        self.manifest.unlink(missing_ok=True)
+
+
+def _move_checkpoints(source: Path, target: Path) -> None:
+    for checkpoint in resuming.checkpoints(source):
+        target.mkdir(exist_ok=True)
+        resuming.remove_checkpoint(target / checkpoint.name)
+        checkpoint.rename(target / checkpoint.name)

@@ -61,14 +61,11 @@ def run_recipe(path: Path, overrides: Sequence[str] = ()) -> ViLaMRTrainer:
             trainer = make_trainer(None)
         trainer.check_can_train(checkpoint)
         trainer.accelerator.wait_for_everyone()
-        if args.should_save:
-            folder.begin(is_resumed=checkpoint is not None)
         if checkpoint:
             trainer.accelerator.print(f"Resuming from {checkpoint}.")
-        trainer.train(resume_from_checkpoint=checkpoint)
-        trainer.save_model()
-        if args.should_save:
-            folder.manifest.unlink(missing_ok=True)
+        with folder.running(is_resumed=checkpoint is not None) if args.should_save else contextlib.nullcontext():
+            trainer.train(resume_from_checkpoint=checkpoint)
+            trainer.save_model()
     if data.get("eval_dataset") and args.eval_strategy == "no":
         trainer.evaluate()
     return trainer
