@@ -50,12 +50,17 @@ class Runner:
         fed = [one.next_ids() for one in running]
         logits = self._forward(running, fed)
         chosen = self.chooser.choose(logits, [one.ids for one in running], [one.generator for one in running])
-        for one, ids, token, scores in zip(running, fed, chosen, logits, strict=True):
+        logprobs = {}
+        if scored := [slot for slot, one in enumerate(running) if one.request.needs_logprobs]:
+            # Read together, since each read waits for a GPU.
+            values = logits[scored].float().log_softmax(-1)[range(len(scored)), [chosen[slot] for slot in scored]]
+            logprobs = dict(zip(scored, values.tolist(), strict=True))
+        for slot, (one, ids, token) in enumerate(zip(running, fed, chosen, strict=True)):
             one.num_cached += len(ids)
             if one.num_cached == len(one.ids) < one.max_length:
                 one.ids.append(token)
                 if one.request.needs_logprobs:
-                    one.logprobs.append(scores.float().log_softmax(-1)[token].item())
+                    one.logprobs.append(logprobs[slot])
 
     def _forward(self, running: Sequence[RunningRequest], fed: list[list[int]]) -> torch.Tensor:
         """The logits after each request's last token."""

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from transformers import (
     GenerationConfig,
@@ -66,8 +67,10 @@ class TokenChooser:
         if self._suppressed:
             logits = logits.index_fill(-1, torch.tensor(self._suppressed, device=logits.device), -torch.inf)
         if self._penalty:
-            rows = zip(histories, logits.float().split(1), strict=True)
-            logits = torch.cat([self._penalty(torch.tensor([ids], device=row.device), row) for ids, row in rows])
+            # One call for all requests, since each copy to a GPU waits for it. A repeated id is penalised only once.
+            longest = max(map(len, histories))
+            padded = np.array([ids + ids[-1:] * (longest - len(ids)) for ids in histories])
+            logits = self._penalty(torch.from_numpy(padded).to(logits.device), logits.float())
         highest, tokens = logits.max(-1)  # On a CPU this is six times as fast as `argmax`.
         if self._samples:
             cumulative = self._warpers(None, logits.float()).softmax(-1).cumsum(-1)
