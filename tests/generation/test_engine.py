@@ -9,6 +9,7 @@ from transformers import AutoModelForMultimodalLM, AutoProcessor
 import transformers_vilamr as vilamr
 from tests import tiny, tiny_families
 from tests.generation.reference import mixed_examples, outcomes, plain_reply
+from transformers_vilamr.generation.engine.cache import KeyValueCache
 from transformers_vilamr.generation.engine.request import RunningRequest
 from transformers_vilamr.generation.engine.runner import Runner
 from transformers_vilamr.generation.engine.sampling import TokenChooser
@@ -191,6 +192,16 @@ def test_little_free_memory_makes_the_batch_small(assembled, monkeypatch):
     monkeypatch.setattr(Runner, "step", lambda runner, running: (sizes.append(len(running)), step(runner, running)))
     assert vilamr.generate(model, processor, mixed_examples(), "cod", **LIMITS) == expected
     assert set(sizes) == {1}
+
+
+def test_contexts_for_which_there_is_no_room_are_prefilled_again(assembled, monkeypatch):
+    model, processor = assembled
+    expected = vilamr.generate(model, processor, mixed_examples(), "cod", **LIMITS)
+    # The KV cache takes all the memory that was free at the start.
+    free = iter([10**9])
+    monkeypatch.setattr("transformers_vilamr.generation.engine.scheduler.free_memory", lambda _: next(free, 0))
+    monkeypatch.setattr(KeyValueCache, "save", lambda *_: pytest.fail("A copy would run out of memory."))
+    assert vilamr.generate(model, processor, mixed_examples(), "cod", **LIMITS) == expected
 
 
 def test_sampling_is_seeded_and_independent_of_the_batch(assembled):

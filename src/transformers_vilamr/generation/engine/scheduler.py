@@ -33,6 +33,8 @@ _CPU_LIMITS = _StepLimits(requests=64, prefill_tokens=256, new_media=1)
 _ACCELERATOR_LIMITS = _StepLimits(requests=256, prefill_tokens=4096, new_media=64)
 # The rest is for the KV cache's growth, the contexts that wait for their follow-ups, and the activations.
 _CACHE_SHARE_OF_MEMORY = 0.6
+# Waiting contexts leave this much to the activations.
+_RESERVED_SHARE_OF_MEMORY = 0.1
 
 
 class Engine:
@@ -43,7 +45,8 @@ class Engine:
         self.runner = runner = Runner(local, kinds)
         self.limits = _CPU_LIMITS if runner.device.type == "cpu" else _ACCELERATOR_LIMITS
         self.batch_size = batch_size or self.limits.requests
-        self.memory = _CACHE_SHARE_OF_MEMORY * free_memory(runner.device)
+        free = free_memory(runner.device)
+        self.memory, self.reserved_memory = _CACHE_SHARE_OF_MEMORY * free, _RESERVED_SHARE_OF_MEMORY * free
         self.token_bytes, self.request_bytes = runner.cache_bytes()
         self.stop_tokens = set(local.config.eos_token_id)
         config = local.model.config
@@ -126,7 +129,7 @@ class Engine:
         for slot in reversed(range(len(self.running))):
             if not self._is_finished(one := self.running[slot]):
                 continue
-            is_kept = one.request.keep_context
+            is_kept = one.request.keep_context and self._has_room_for_context(one)
             context = one.to_context(cache.save(slot, one.num_cached), states.save(slot)) if is_kept else None
             if (last := self.running.pop()) is not one:
                 cache.move(len(self.running), slot, last.num_cached)
@@ -134,6 +137,11 @@ class Engine:
                 self.running[slot] = last
             logprobs = one.logprobs if one.request.needs_logprobs else None
             queue.complete(one.request, self.local.completion(one.generated, logprobs, context))
+
+    def _has_room_for_context(self, one: RunningRequest) -> bool:
+        """A full batch that finishes in one step may have no room for its copies. The follow-ups then prefill again."""
+        needed = one.num_cached * self.token_bytes + self.request_bytes
+        return free_memory(self.runner.device) - needed >= self.reserved_memory
 
     def _restart_with_half_the_batch(self) -> None:
         """Memory ran out. The requests keep what they have generated, and are prefilled again."""
