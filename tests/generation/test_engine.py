@@ -154,6 +154,22 @@ def test_running_out_of_memory_halves_the_batch_and_loses_nothing(assembled, opt
     assert next(calls) > 6
 
 
+@pytest.mark.parametrize("options", [{}, {"no_repeat_ngram_size": 9}])
+def test_the_batch_grows_back_after_memory_ran_out(assembled, options):
+    model, processor = assembled
+    sizes = []
+
+    def fail_at_first(_, args, output):
+        sizes.append(output.shape[:-1].numel())
+        if len(sizes) == 1:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model.lm_head.register_forward_hook(fail_at_first)
+    examples = [{"question": f"{number}?", "instruction": ""} for number in range(14)]
+    vilamr.generate(model, processor, examples, "direct", max_new_tokens=1, batch_size=2, **options)
+    assert sizes == [2, *[1] * 8, 2, 2, 2]
+
+
 def test_a_row_that_runs_out_of_memory_as_it_joins_is_not_lost(assembled, monkeypatch):
     examples = [{"question": f"{number}?"} for number in range(4)]
     expected = vilamr.generate(*assembled, examples, "direct", **LIMITS)

@@ -16,6 +16,8 @@ from ..runtime.families import context_length, family_of
 from ..runtime.views import inference_view
 from .requests import Completion
 
+# Running out of memory again wastes one batch's prefill, so a larger batch is tried only this often.
+_BATCHES_BEFORE_GROWING = 8
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -27,6 +29,22 @@ def stop_token_ids(config: GenerationConfig, template: ChatTemplate) -> list[int
     """The config's, and the token with which the chat template ends a reply."""
     configured = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     return [token for token in dict.fromkeys([*configured, template.stop_token_id]) if token is not None]
+
+
+class BatchSize:
+    """The most requests that may run together. It halves when memory runs out, and grows back: the cause may pass."""
+
+    def __init__(self, limit: int) -> None:
+        self.current = self._limit = limit
+        self._finished = 0
+
+    def halve(self, failed_size: int) -> None:
+        self.current, self._finished = failed_size // 2, 0
+
+    def count_finished(self) -> None:
+        self._finished += 1
+        if self._finished >= _BATCHES_BEFORE_GROWING * self.current:
+            self.current, self._finished = min(2 * self.current, self._limit), 0
 
 
 class LocalModel:

@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..runtime.devices import Tensors
 from ..runtime.families import without_adapters
 from ..runtime.image_features import as_encoder_output, encode_images, takes_encoded_images, to_model
-from .local import LocalModel, NaNLogitsError, check_logits_are_numbers
+from .local import BatchSize, LocalModel, NaNLogitsError, check_logits_are_numbers
 from .requests import Completion, Request, RequestQueue
 
 _DEFAULT_BATCH_SIZE = 16
@@ -36,7 +36,7 @@ def _images_of(request: Request) -> dict[str, tuple[PreparedMedium, Tensors]]:
 class PlainBackend:
     def __init__(self, local: LocalModel, batch_size: int | None = None) -> None:
         self.local = local
-        self.batch_size = batch_size or _DEFAULT_BATCH_SIZE
+        self.batch_size = BatchSize(batch_size or _DEFAULT_BATCH_SIZE)
 
     def check(self, messages: list[Message], reserved_tokens: int) -> None:
         self.local.check(messages, reserved_tokens)
@@ -59,17 +59,18 @@ class PlainBackend:
         except RuntimeError as error:
             if len(batch) == 1 or not should_reduce_batch_size(error):
                 raise
-            self.batch_size = len(batch) // 2
+            self.batch_size.halve(len(batch))
             queue.put_back(batch)
         else:
             for request, completion in zip(batch, completions, strict=True):
                 if request.on_text:
                     request.on_text(completion.text)
                 queue.complete(request, dataclasses.replace(completion, context=_images_of(request)))
+                self.batch_size.count_finished()
 
     def _next_batch(self, queue: RequestQueue) -> list[Request]:
         batch: list[Request] = []
-        while len(batch) < self.batch_size and (request := queue.pop()):
+        while len(batch) < self.batch_size.current and (request := queue.pop()):
             if request.max_new_tokens == 0:
                 queue.complete(request, self.local.completion([], None, _images_of(request)))
             elif batch and request.max_new_tokens != batch[0].max_new_tokens:

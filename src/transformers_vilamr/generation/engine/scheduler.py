@@ -12,7 +12,7 @@ from ...chat.thoughts import without_half_a_mark
 from ...errors import InputError
 from ...runtime.devices import free_memory
 from ...runtime.families import LayerKind
-from ..local import LocalModel
+from ..local import BatchSize, LocalModel
 from ..requests import RequestQueue
 from .cache import KeyValueCache
 from .request import RunningRequest
@@ -44,7 +44,7 @@ class Engine:
         self.local = local
         self.runner = runner = Runner(local, kinds)
         self.limits = _CPU_LIMITS if runner.device.type == "cpu" else _ACCELERATOR_LIMITS
-        self.batch_size = batch_size or self.limits.requests
+        self.batch_size = BatchSize(batch_size or self.limits.requests)
         free = free_memory(runner.device)
         self.memory, self.reserved_memory = _CACHE_SHARE_OF_MEMORY * free, _RESERVED_SHARE_OF_MEMORY * free
         self.token_bytes, self.request_bytes = runner.cache_bytes()
@@ -78,7 +78,8 @@ class Engine:
         if any(self.placeholders.intersection(one.ids[one.num_cached :]) for one in self.running):
             return
         _, prefill_tokens, new_media = self.limits
-        while len(self.running) < self.batch_size and prefill_tokens > 0 and new_media > 0 and self._has_next(queue):
+        batch_size = self.batch_size.current
+        while len(self.running) < batch_size and prefill_tokens > 0 and new_media > 0 and self._has_next(queue):
             longest = max(one.max_length for one in (self.waiting[0], *self.running))
             if (
                 self.running
@@ -137,6 +138,7 @@ class Engine:
                 self.running[slot] = last
             logprobs = one.logprobs if one.request.needs_logprobs else None
             queue.complete(one.request, self.local.completion(one.generated, logprobs, context))
+            self.batch_size.count_finished()
 
     def _has_room_for_context(self, one: RunningRequest) -> bool:
         """A full batch that finishes in one step may have no room for its copies. The follow-ups then prefill again."""
@@ -145,7 +147,7 @@ class Engine:
 
     def _restart_with_half_the_batch(self) -> None:
         """Memory ran out. The requests keep what they have generated, and are prefilled again."""
-        self.batch_size = len(self.running) // 2
+        self.batch_size.halve(len(self.running))
         for one in reversed(self.running):
             one.num_cached = 0
             self.waiting.appendleft(one)
