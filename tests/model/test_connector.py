@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import transformers_vilamr as vilamr
@@ -25,3 +26,10 @@ def test_normalised_views_do_not_depend_on_their_batch():
     features[1] = 7.0  # A blank view has no spread to divide by.
     torch.testing.assert_close(connector(features), torch.cat([connector(view[None]) for view in features]))
     assert len(connector(features[:0])) == 0
+
+
+def test_without_views_every_weight_gets_a_gradient_and_the_activation_is_not_called(assembled):
+    connector = assembled[0].model.connector
+    connector.act.register_forward_pre_hook(lambda *_: pytest.fail("A kernel would be launched on an empty tensor."))
+    connector(torch.zeros(0, connector.grid_size**2, sum(connector.feature_sizes))).sum().backward()
+    assert all(weight.grad is not None for weight in connector.parameters())

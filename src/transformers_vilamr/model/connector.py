@@ -72,7 +72,8 @@ class ViLaMRConnector(GatedMix):
         mixed = self.mix(*self.project(tower_features))
         if self.prefix is not None:
             mixed = torch.cat([self.prefix.to(mixed).expand(len(mixed), -1, -1), mixed], dim=1)
-        return self.output_proj(self.act(mixed))
+        # A text-only batch has no views. On a GPU the activation may be a Hub kernel, which cannot launch on nothing.
+        return self.output_proj(self.act(mixed) if len(mixed) else mixed)
 
 
 class ViLaMRConvGate(GatedMix):
