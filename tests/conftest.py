@@ -75,8 +75,7 @@ def assembled(parts, device):
 
 @pytest.fixture
 def grafted(parts, device):
-    model, processor = vilamr.graft(parts.smolvlm, parts.conv_tower, dtype=torch.float32)
-    return model.to(device), processor
+    return vilamr.graft(parts.smolvlm, parts.conv_tower, dtype=torch.float32, device=device)
 
 
 @pytest.fixture

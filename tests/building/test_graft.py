@@ -78,6 +78,20 @@ def test_gradients_reach_the_zeroed_conv_projection(grafted):
     assert model.model.connector.conv_proj.weight.grad.abs().max() > 0
 
 
+@pytest.mark.parametrize(
+    ("free", "processes", "options", "expected"),
+    [(10**9, 1, {}, "meta"), (1000, 1, {}, "cpu"), (10**9, 2, {}, "cpu"), (10**9, 1, {"device": "cpu"}, "cpu")],
+)
+def test_a_graft_goes_to_the_gpu_unless_it_is_too_large_or_one_of_several(
+    parts, monkeypatch, free, processes, options, expected
+):
+    monkeypatch.setattr("transformers_vilamr.runtime.devices.default_device", lambda: torch.device("meta"))
+    monkeypatch.setattr("transformers_vilamr.runtime.devices.free_memory", lambda _: free)
+    monkeypatch.setenv("WORLD_SIZE", str(processes))
+    model, _ = vilamr.graft(parts.smolvlm, parts.conv_tower, **options)
+    assert {weight.device.type for weight in model.parameters()} == {expected}
+
+
 def test_unsupported_donor_gets_the_supported_ones(parts):
     with pytest.raises(ValueError, match=r"'llama' model.*SmolVLM.*LLaVA-1\.5.*Qwen3\.5.*Gemma 4.*`vilamr train`"):
         vilamr.graft(parts.language_model, parts.conv_tower)

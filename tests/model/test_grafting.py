@@ -48,9 +48,11 @@ def image_inputs(model, processor, image):
     }
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_a_new_graft_equals_its_donor(parts, model_type):
+def test_a_new_graft_equals_its_donor(parts, device, model_type):
     donor, donor_processor = tiny_families.build(model_type)
+    donor = donor.to(device)
     model, processor = vilamr.graft(tiny_families.folder(model_type), parts.conv_tower, dtype=torch.float32)
     assert isinstance(model, type(donor)) and type(processor) is type(donor_processor)
     assert model.config.model_type == f"vilamr_{model_type}"
@@ -59,8 +61,8 @@ def test_a_new_graft_equals_its_donor(parts, model_type):
     for conversation in (tiny.chat("No image."), ONE, SEVERAL):
         expected = tiny.logits(donor, donor_processor, conversation)
         torch.testing.assert_close(tiny.logits(model, processor, conversation), expected, atol=1e-4, rtol=0)
-    batch = tiny.encode(processor, [ONE, SEVERAL], padding=True, padding_side="left")
-    assert torch.equal(*(one.generate(**batch, max_new_tokens=3, do_sample=False) for one in (model.cpu(), donor)))
+    batch = tiny.encode(processor, [ONE, SEVERAL], padding=True, padding_side="left").to(device)
+    assert torch.equal(*(one.generate(**batch, max_new_tokens=3, do_sample=False) for one in (model, donor)))
 
 
 def test_every_family_reloads_in_a_new_process_without_the_import(tuned, tmp_path):

@@ -24,7 +24,7 @@ from ..model.donors import DONOR_FAMILIES, GRAFT_PREFIX, SUBCLASSED_FAMILIES
 from ..model.image_processing_vilamr import ViLaMRImageProcessor
 from ..model.processing_vilamr import ViLaMRProcessor
 from ..registration import graft_classes
-from ..runtime.devices import default_device, default_dtype
+from ..runtime.devices import default_device, default_dtype, device_for
 from .parts import ConvTower, check_config_options, conv_scale, join_parts, load_conv_tower, model_with_weights
 
 
@@ -34,6 +34,7 @@ def graft(
     *,
     max_tiles: int = 1,
     dtype: torch.dtype | str | None = None,
+    device: torch.device | str | None = None,
     **config_options: Any,
 ) -> tuple[PreTrainedModel, ProcessorMixin]:
     """
@@ -45,6 +46,7 @@ def graft(
         max_tiles: With 4 or more, a graft of SmolVLM or LLaVA-1.5 also cuts images into at most this many tiles.
             The other families keep their donor's processor, with its own settings.
         dtype: Defaults to the donor's, or to float32 where half precision is slow.
+        device: Defaults to the GPU, if there is one with room for the model and the script runs as one process.
         config_options: Fields of `ViLaMRConfig`. With `num_prefix_tokens`, the outputs are no longer the donor's.
     """
     check_config_options(config_options)
@@ -61,8 +63,10 @@ def graft(
     processor = load_processor(donor)
     model = load_complete(AutoModelForImageTextToText, donor, dtype=dtype or default_dtype(default_device()))
     if is_subclassed:
-        return _graft_by_subclass(model, processor, conv, config_options), processor
-    return _graft_in_paper_form(model, processor, conv, max_tiles, config_options)
+        model = _graft_by_subclass(model, processor, conv, config_options)
+    else:
+        model, processor = _graft_in_paper_form(model, processor, conv, max_tiles, config_options)
+    return model.to(device or device_for(model)), processor
 
 
 def _check_can_be_grafted(name: Name, config: PreTrainedConfig) -> None:

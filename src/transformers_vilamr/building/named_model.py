@@ -23,7 +23,7 @@ def load_pretrained(
             f"`{unusable[0]}` needs a saved model. Run `vilamr graft --output DIR` and name DIR as the model."
         )
     else:
-        model, processor = graft(**options)
+        model, processor = graft(device="cpu", **options)
 
     if image_processor_options:
         image_processor = processor.image_processor

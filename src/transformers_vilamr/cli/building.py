@@ -35,7 +35,7 @@ def graft(
     check_is_free(output)
     options = given(num_prefix_tokens=num_prefix_tokens, use_gate=gate, max_tiles=max_tiles)
     options |= given(conv_image_size=conv_image_size)
-    save_whole(output, *grafting.graft(donor, conv_tower, dtype=dtype, **options))
+    save_whole(output, *grafting.graft(donor, conv_tower, dtype=dtype, device="cpu", **options))
     typer.echo(f"Saved to {output}.")
 
 

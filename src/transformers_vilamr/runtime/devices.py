@@ -1,5 +1,6 @@
 """What the machine at hand does well."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -13,6 +14,14 @@ _CONTAINER_LIMIT_FILE = Path("/sys/fs/cgroup/memory.max")
 
 def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def device_for(model: torch.nn.Module) -> torch.device:
+    """The default device if the model fits there. Under a launcher the trainer places it, and may have to shard it."""
+    device, is_launched = default_device(), int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if is_launched or sum(weight.nbytes for weight in model.parameters()) > free_memory(device):
+        return torch.device("cpu")
+    return device
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
