@@ -142,7 +142,8 @@ def test_turn_two_reads_only_what_follows_the_description(assembled):
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
 def test_running_out_of_memory_halves_the_batch_and_loses_nothing(assembled, options):
     model, processor = assembled
-    expected = vilamr.generate(stopping_early(model), processor, mixed_examples(), "cod", **LIMITS, **options)
+    examples = mixed_examples()[2:]  # The first rows share a batch on either path. A row alone cannot be halved.
+    expected = vilamr.generate(stopping_early(model), processor, examples, "cod", **LIMITS, **options)
     calls = iter(range(10_000))
 
     def fail_once(*_):
@@ -150,7 +151,7 @@ def test_running_out_of_memory_halves_the_batch_and_loses_nothing(assembled, opt
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
     model.model.language_model.layers[1].register_forward_pre_hook(fail_once)
-    assert vilamr.generate(model, processor, mixed_examples(), "cod", **LIMITS, **options) == expected
+    assert vilamr.generate(model, processor, examples, "cod", **LIMITS, **options) == expected
     assert next(calls) > 6
 
 
