@@ -3,6 +3,7 @@
 import argparse
 import random
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,7 @@ SHAPES: dict[str, tuple[dict, dict]] = {
         {},
     ),
 }
+_CONFIG_FOLDER = tempfile.TemporaryDirectory()
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message['role'] }}: "
     "{% if message['content'] is string %}{{ message['content'] }}{% else %}{% for part in message['content'] %}"
@@ -121,7 +123,9 @@ def _with_random_weights(fields: dict, image_fields: dict, dtype: str) -> tuple[
     with DEVICE:
         model = AutoModelForImageTextToText.from_config(config, dtype=getattr(torch, dtype))
     model.model.connector.float()
-    model.name_or_path = "random"  # As if it had been loaded, so that the trainer does not save it as a base model.
+    # As if it had been loaded from there, so that the trainer does not save it as a base model.
+    model.name_or_path = _CONFIG_FOLDER.name
+    config.save_pretrained(model.name_or_path)
 
     tokenizer = _word_tokenizer(text_config.vocab_size)
     # No reply ends early, so that both sides generate the same number of tokens.
