@@ -122,7 +122,7 @@ def leave_out_media(dataset: datasets.Dataset) -> datasets.Dataset:
 
 def _check_has_questions(dataset: datasets.Dataset) -> None:
     """Without any question the columns have other names, and each row's problems would all follow from that."""
-    columns = {}
+    columns: dict[str, str] = {}
     for record in iterate_rows(dataset):
         if has_question(record) or is_caption(record):
             return

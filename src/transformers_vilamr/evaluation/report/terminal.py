@@ -109,7 +109,8 @@ def _notes(run: ScoredRun) -> Iterator[str]:
     elif scores.unscored:
         yield (
             f"With a hidden answer, and so no score: {scores.unscored:,} of {counted(scores.total, 'row')}. Unreadable "
-            f"replies: {scores.unparsed:,}. With --output, a run on all the rows writes the submission file."
+            f"replies: {scores.unparsed:,}. With --output, a run on all the rows writes the submission file. "
+            "If the answers are in a column of another name, add --column answer=NAME."
         )
 
 
