@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tests import tiny
 from tests.training.runs import make_trainer, pooled_rows
+from transformers_vilamr.training.loss import without_repeated_rows
 
 MEANS = ("loss", "loss/understanding", "loss/reasoning", "entropy", "mean_token_accuracy")
 
@@ -23,3 +26,14 @@ def test_a_chat_that_asks_with_an_image_alone_counts_in_the_accuracy(assembled, 
     row = {"images": [tiny.image()], "messages": [{"role": "user", "content": "<image>"}]}
     row["messages"].append({"role": "assistant", "content": "Blocks."})
     assert make_trainer(*assembled, tmp_path, eval_max_new_tokens=1).evaluate([row])["eval_accuracy"] == 0
+
+
+@pytest.mark.parametrize("settings", [{}, {"label_smoothing_factor": 0.1}])
+def test_a_row_that_fills_up_a_last_batch_adds_nothing_to_the_loss(assembled, tmp_path, settings):
+    trainer = make_trainer(*assembled, tmp_path, **settings)
+    state = SimpleNamespace(end_of_dataloader=True)
+    second_rank = SimpleNamespace(num_processes=2, process_index=1, even_batches=True, gradient_state=state)
+    filled, real = (trainer.data_collator([trainer.train_dataset[row] for row in rows]) for rows in ([1, 0], [1]))
+    filled = without_repeated_rows(filled, second_rank, num_rows=3, size=2)
+    losses = [trainer.compute_loss(trainer.model, trainer._prepare_inputs(batch)).item() for batch in (filled, real)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)

@@ -55,13 +55,13 @@ def without_repeated_rows(batch: dict[str, Any], accelerator: Accelerator, num_r
         return batch
     num_real = max(left_over - accelerator.process_index * size, 0)
     is_real = batch["label_rows"] < num_real
-    batch = batch | {"label_pools": batch["label_pools"][is_real]}
-    batch["shift_labels"] = batch["shift_labels"].where(is_real, IGNORED)
-    if "attention_mask" in batch:  # A padded batch has the same labels in their places too, in the same order.
-        labels = batch["labels"]
-        counts = (labels != IGNORED).flatten().cumsum(0).view_as(labels)
-        batch["labels"] = labels.where(counts <= is_real.sum(), IGNORED)
-    return batch
+    # `labels` holds the same labels in the same order, in a padded batch with gaps between them.
+    counts = (batch["labels"] != IGNORED).flatten().cumsum(0).view_as(batch["labels"])
+    return batch | {
+        "labels": batch["labels"].where(counts <= is_real.sum(), IGNORED),
+        "shift_labels": batch["shift_labels"].where(is_real, IGNORED),
+        "label_pools": batch["label_pools"][is_real],
+    }
 
 
 class TokenMeans:
