@@ -1,6 +1,5 @@
 """The data set's card, with its plot of the scores."""
 
-import re
 from pathlib import Path
 
 import jinja2
@@ -9,12 +8,11 @@ lazy from matplotlib.figure import Figure
 
 from ..data.sources import find_source
 from ..media import content_key
+from ..model.model_card import plain_text
 from ..runs.writing import replacing
 from .output import KEPT
 from .settings import Settings
 from .summary import CurationSummary
-
-_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$]")
 
 
 def write_card(folder: Path, summary: CurationSummary, settings: Settings) -> None:
@@ -28,7 +26,7 @@ def write_card(folder: Path, summary: CurationSummary, settings: Settings) -> No
         configs=[{"config_name": "default", "data_files": [{"split": "train", "path": KEPT}], "description": content}],
     )
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), trim_blocks=True)
-    environment.filters |= {"text": _text, "number": "{:,}".format}
+    environment.filters |= {"text": plain_text, "number": "{:,}".format}
     values = {"metadata": metadata.to_yaml(), "folder_name": folder.resolve().name, "find_source": find_source}
     card = environment.get_template("card.md.jinja").render(values, models=models, summary=summary, settings=settings)
     if any(summary.score_counts):
@@ -53,8 +51,3 @@ def _plot(path: Path, counts: list[int], threshold: float | None) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     with replacing(path) as partial:
         figure.savefig(partial)
-
-
-def _text(text: str) -> str:
-    """The text on one line, and with no effect in Markdown."""
-    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
