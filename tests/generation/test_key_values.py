@@ -31,6 +31,30 @@ def test_a_step_of_uneven_rows_equals_causal_attention_over_each_row(device, dty
     torch.testing.assert_close(output.float(), expected.transpose(1, 2), atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.equivalence
+@pytest.mark.parametrize(("heads", "key_heads", "head_size"), [(4, 4, 128), (7, 1, 64), (2, 2, 20)])
+def test_long_rows_that_decode_beside_joining_ones_attend_as_they_do_alone(device, heads, key_heads, head_size):
+    torch.manual_seed(0)
+    cache, lengths = KeyValueCache(), [0] * 4
+    rows = [
+        [torch.randn(1, count, 400, head_size).to(device, torch.bfloat16) for count in (heads, key_heads, key_heads)]
+        for _ in lengths
+    ]
+    options = {"is_causal": True, "enable_gqa": True}
+    alone = [F.scaled_dot_product_attention(*(part.float() for part in row), **options) for row in rows]
+    # The tokens that each row feeds in each step. The cache grows in both directions on the way.
+    for decoding, joining in [([], [255, 3]), ([1, 1], [140]), ([1, 1, 1], [7]), ([1] * 4, []), ([1], [200, 150])]:
+        spans = [Span(start, count) for start, count in zip(lengths, decoding + joining, strict=False)]
+        fed = [
+            [part.narrow(2, span.start, span.count) for part in (*row, output)]
+            for span, row, output in zip(spans, rows, alone, strict=False)
+        ]
+        *states, expected = (torch.cat(parts, dim=2) for parts in zip(*fed, strict=True))
+        attend = CachedAttention(cache, [spans[: len(decoding)], spans[len(decoding) :]], device, [LayerKind()])
+        torch.testing.assert_close(attend(0, *states, None, 0.0).float(), expected.transpose(1, 2), atol=4e-2, rtol=0)
+        lengths[: len(spans)] = [span.start + span.count for span in spans]
+
+
 @pytest.mark.parametrize("shapes", [[(64, 100), (1, 6400)], [(1, 6400), (64, 100)]])
 def test_many_short_rows_and_a_long_one_in_turn_do_not_multiply_the_cache(shapes):
     cache, like = KeyValueCache(), torch.zeros(1, 1, 1)

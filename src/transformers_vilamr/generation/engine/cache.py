@@ -1,10 +1,13 @@
 """The engine's KV cache: one slot for each running request, written in place."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import torch
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn import functional as F
+from torch.nn.attention.varlen import varlen_attn
 
 from ...runtime.attention import hidden_keys
 from ...runtime.cpu_attention import unfused_attention
@@ -17,6 +20,8 @@ _GROWTH = 128
 _KEY_MULTIPLE = 32
 # Unfused attention pays only with this many queries, and while its scores fit in the CPU's cache.
 _FEWEST_UNFUSED_QUERIES, _MOST_UNFUSED_SCORES = 12, 4_000_000
+# Any number of tokens to the left, and none to the right.
+_CAUSAL_WINDOW = (-1, 0)
 
 # One row's keys and values: for each layer, (2, heads, tokens, head size).
 Snapshot = dict[int, torch.Tensor]
@@ -24,6 +29,15 @@ Snapshot = dict[int, torch.Tensor]
 
 def _rounded_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
+
+
+@functools.cache
+def _has_flash_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """It takes half precision on an Ampere GPU or a later one, and only some head sizes."""
+    if device.type != "cuda" or head_size % 8:
+        return False
+    states = torch.empty(1, 1, 1, head_size, device=device, dtype=dtype)
+    return can_use_flash_attention(SDPAParams(states, states, states, None, 0.0, False, False))
 
 
 class KeyValueCache:
@@ -42,8 +56,12 @@ class KeyValueCache:
             return old
         with_spares = slots + slots // 4
         new_slots = with_spares if slots > old_slots else min(with_spares, old_slots)
+        heads, length, head_size = like.shape[-3], _rounded_up(tokens, _GROWTH), like.shape[-1]
         # Zeros, since a masked-out NaN would still poison the softmax.
-        new = like.new_zeros(2, new_slots, like.shape[-3], _rounded_up(tokens, _GROWTH), like.shape[-1])
+        if _has_flash_attention(like.device, like.dtype, head_size):  # It needs a token's heads side by side.
+            new = like.new_zeros(2, new_slots, length, heads, head_size).transpose(2, 3)
+        else:
+            new = like.new_zeros(2, new_slots, heads, length, head_size)
         if old is not None:
             slots, tokens = min(slots, old_slots), min(tokens, old_tokens)
             new[:, :slots, :, :tokens] = old[:, :slots, :, :tokens]
@@ -74,7 +92,7 @@ class Span:
 
 
 class _Block:
-    """Rows in neighbouring slots, whose queries are padded to one length and attend in one call."""
+    """Rows in neighbouring slots, which attend in one call."""
 
     def __init__(self, first_slot: int, spans: Sequence[Span], device: torch.device) -> None:
         self.slots = slice(first_slot, first_slot + len(spans))
@@ -98,9 +116,36 @@ class _Block:
             ]
             self.reach = torch.cat(reach).to(device)[self.query_index].view_as(self.query_positions)
         self._masks: dict[tuple[LayerKind, int], torch.Tensor] = {}
+        self._query_bounds = F.pad(counts[:, 0].cumsum(0), (1, 0)).to(device, torch.int32)
+        self._key_counts = (starts + counts)[:, 0].to(device, torch.int32)
 
     def attend(self, query: torch.Tensor, storage: torch.Tensor, scale: float | None, kind: LayerKind) -> torch.Tensor:
         """(tokens, heads, head size) -> the same"""
+        if kind == LayerKind() and _has_flash_attention(query.device, query.dtype, query.shape[-1]):
+            return self._attend_unpadded(query, storage, scale)
+        return self._attend_padded(query, storage, scale, kind)
+
+    def _attend_unpadded(self, query: torch.Tensor, storage: torch.Tensor, scale: float | None) -> torch.Tensor:
+        """Flash attention is told each row's length, so it needs neither padding nor a mask."""
+        keys, values = storage[:, self.slots].transpose(2, 3).flatten(1, 2)  # (slots * tokens, heads, head size)
+        slot_bounds = torch.arange(0, len(keys) + 1, storage.shape[3], dtype=torch.int32, device=keys.device)
+        return varlen_attn(  # type: ignore[return-value]
+            query,
+            keys,
+            values,
+            self._query_bounds,
+            slot_bounds,
+            max_q=self.query_positions.shape[1],
+            max_k=self.key_length,
+            scale=scale,
+            window_size=_CAUSAL_WINDOW,
+            enable_gqa=True,
+            seqused_k=self._key_counts,
+        )
+
+    def _attend_padded(
+        self, query: torch.Tensor, storage: torch.Tensor, scale: float | None, kind: LayerKind
+    ) -> torch.Tensor:
         keys, values = storage[:, self.slots, :, : self.key_length]
         rows, key_heads, _, head_size = keys.shape
         groups = query.shape[1] // key_heads
