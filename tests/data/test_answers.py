@@ -1,6 +1,9 @@
+# ruff: noqa: RUF001
+
 import gzip
 import json
 import random
+import time
 
 import pytest
 
@@ -114,6 +117,62 @@ def test_extract_choice(text, letter):
     assert extract_choice(text, CHOICES) == letter
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("答案是 A 或 B", "答案：A、B", "答案是A，B。", "答案是(A)或(B)", "答案是（A）和（B）都对", "答案：A；B"),
+        *(
+            "答案是 A 还是 B？",
+            "答案是A，或者选项B",
+            "答え：A または B",
+            "정답: A 또는 B",
+            "Answer: A، B",
+            "Answer: A أو B",
+        ),
+        *("Antwort: A oder B", "Réponse : A ou bien B", "Respuesta: A o B", "Ответ: A или B", "Answer: A eller B."),
+        *("Answer: A hoặc B", "Answer: A veya B", "Answer: A／B", "Answer: A + B", "Answer: A B", "Answer: A or green"),
+        *(
+            "我不认为答案是B。",
+            "如果答案是A，就错了",
+            "错误答案是A",
+            r"\boxed{A} or \boxed{B}",
+            r"$\boxed{A}$, $\boxed{B}$",
+        ),
+        "Answer: A, green",
+    ],
+)
+def test_a_reply_that_names_two_options_or_doubts_one_is_unreadable_in_any_language(text):
+    assert extract_choice(text, CHOICES) is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(
+            "答案：Ｂ",
+            "答案是（B）。A是狐狸。",
+            "答案是B，而不是A。",
+            "不是狐狸，答案是B。",
+            "答案是A。不对，应该是B。",
+            "答案：【B】",
+        ),
+        *("Antwort: B, nicht A.", "Réponse : B", "Ответ: B.", "정답: B", "答えは B。", "Answer: B, not A."),
+        *("Answer: B because A is a fox.", "Answer: B (A is a fox)", "The answer is option B, green."),
+    ],
+)
+def test_a_reply_that_settles_on_one_option_is_read_in_any_language(text):
+    assert extract_choice(text, CHOICES) == "B"
+
+
+@pytest.mark.parametrize(
+    "piece", [r"\boxed{", "{}", "Answer: A ", ", ", "or ", "答案是", "the answer is ", "*", "\n", "ab "]
+)
+def test_a_reply_that_repeats_itself_is_read_in_linear_time(piece):
+    text, start = r"Answer: \boxed{A} " + piece * 4000, time.process_time()
+    extract_choice(text, CHOICES), extract_answer(text), extract_choice(f"Answer: A{piece * 4000}", CHOICES)
+    assert time.process_time() - start < 3
+
+
 def test_an_option_that_sounds_like_a_correction_is_none():
     assert extract_choice("Answer: B. No, A is larger.", ["Yes", "No, A is larger"]) == "B"
 
@@ -163,6 +222,18 @@ def test_released_replies_give_the_published_accuracy(shared_data, name, accurac
         ("Look. I don't think the answer is 3.", True, None),
         ("<think>The answer is 3", False, None),
         ("", False, None),
+        (r"So \boxed{\frac{\sqrt{5}}{4}}.", True, r"\frac{\sqrt{5}}{4}"),
+        (r"So \boxed{\{1, 2\}}", True, r"\{1, 2\}"),
+        (r"\boxed{2}. No. Final answer: 3", True, "3"),
+        (r"\boxed{2}. Wait, the answer is 3", True, "3"),
+        (r"\boxed{2}. This answer is right.", True, "2"),
+        (r"So \boxed{3}. I put it in \boxed{}.", True, "3"),
+        (r"\boxed{2} or \boxed{3}", True, "2 or 3"),
+        ("<answer>3</answer> Hope this helps.", False, "3"),
+        ("<answer>The answer is cat</answer>", False, "cat"),
+        ("Answer: 3\nExplanation: one and two.", True, "3"),
+        ("I count them. The answer is 3", False, "3"),
+        ("所以答案是3。", True, "3。"),
     ],
 )
 def test_extract_answer(text, reasoned, answer):

@@ -1,9 +1,17 @@
+# ruff: noqa: RUF001
+
 import json
 import random
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from transformers_vilamr import score
+from transformers_vilamr.errors import InputError
 from transformers_vilamr.evaluation.scoring.intervals import mean_difference, mean_score
+from transformers_vilamr.evaluation.scoring.mathematics import MathComparer
 from transformers_vilamr.evaluation.scoring.metrics import load_metric, read_number
 
 
@@ -15,6 +23,8 @@ from transformers_vilamr.evaluation.scoring.metrics import load_metric, read_num
         ("exact", '"Yes."', "yes", 1),
         ("exact", "not red", "red", 0),
         ("exact", "7", "007", 0),
+        ("exact", "2**3", "23", 0),
+        ("exact", "「ＡＢ，１」。", "ab,1", 1),
         ("numeric", "About $1,250.00.", "1250", 1),
         ("numeric", "12.51", "12.5", 0),
         ("numeric", "3 or 4", "3", None),
@@ -49,6 +59,20 @@ def test_metrics(metric, answer, reference, expected):
         ("Two.", 2),
         (".5", 0.5),
         ("50%", 50),
+        (r"2\frac{1}{2}", 2.5),
+        (r"-2 \dfrac{1}{2}", -2.5),
+        (r"45^\circ", 45),
+        (r"$45^{\circ}$", 45),
+        (r"\$5", 5),
+        ("x = 2", 2),
+        ("5 km/h", 5),
+        ("一共３个", 3),
+        *(
+            (text, None)
+            for text in ("3万", "3 Millionen", "3 lakh", "3 тыс.", "2 dozen", "超过3", "3以上", "mehr als 3")
+        ),
+        *((text, None) for text in (r"\frac{x}{2}", r"\frac{2}{x}", "x+2", "2 - x", r"\sin 30^\circ", "log 2", "±3")),
+        ("There are 3, but I can't tell.", None),
         *((text, None) for text in ("1,5", "0,125", "1 1/2", "3-4", "10^3", "2√3", r"2\pi", "3 million", "1/0", "B12")),
         *((text, None) for text in ("not 5", "more than 5", "at least 5", "<5", "5 or more", "2 and a half", "v1.5")),
     ],
@@ -70,6 +94,94 @@ def test_a_function_from_a_file_or_a_module(tmp_path):
     ]:
         with pytest.raises(ValueError, match=cause):
             load_metric(spec)
+
+
+def test_a_users_metric_gets_the_answer_and_the_reference_cleaned_alike():
+    seen = []
+    data = [{"id": "a", "question": "How long?", "answer": "<answer>41.5</answer>", "accepted": ['"Long."']}]
+    run = score(
+        data,
+        [{"id": "a", "text": "Answer: **41.5**."}],
+        metric=lambda *texts: seen.append(texts) or texts[0] == texts[1],
+    )
+    assert set(seen) == {("41.5", "41.5"), ("41.5", "Long")}
+    assert run.scores.accuracy == 100
+
+
+@pytest.fixture(scope="module")
+def math():
+    return load_metric("math")
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "expected"),
+    [
+        (r"\frac{\sqrt{5}}{4}", r"\sqrt{5}/4", 1),
+        (r"\frac{\sqrt{5}}{4}", r"\sqrt{5}/2", 0),
+        (r"$2\frac{1}{2}$.", "2.5", 1),
+        ("2 1/2", "5/2", 1),
+        (r"45^\circ", "45", 1),
+        ("45°", "45", 1),
+        ("2√3", r"\sqrt{12}", 1),
+        (r"2\pi", "2π", 1),
+        ("(x+1)^2", "x^2 + 2x + 1", 1),
+        ("2x", "2", 0),
+        ("2t", "2", 0),
+        ("x = 3", "3", 1),
+        (r"\{2, 1\}", r"\{1, 2\}", 1),
+        ("(2, 1)", "(1, 2)", 0),
+        (r"\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}", r"\begin{pmatrix}1/2\\2\end{pmatrix}", 1),
+        ("5!", "120", 1),
+        ("5!", "5", 0),
+        ("**$1,250.00**", "1250", 1),
+        (r"12 \text{ cm}", "12", 1),
+        ("12 cm", "12", 1),
+        (r"2\sqrt{2}\,\text{cm}^2", "sqrt(8)", 1),
+        ("2**3", "8", 1),
+        ("50%", "0.5", 1),
+        ("There are 12 apples.", r"\frac{24}{2}", 1),
+        ("Two", "2", 1),
+        ("0.0000001", "0.0000002", 0),
+        ("Linear.", "linear", 1),
+        ("east", "seat", 0),
+        ("3万", "3", None),
+        (r"3 \text{ million}", "3", None),
+        ("3 or 4", "3", None),
+        (r"\frac{1}{", "1", None),
+        ("1+" * 1000 + "1", "1001", None),
+    ],
+)
+def test_math(math, answer, reference, expected):
+    assert math(answer, reference) == expected
+
+
+def test_math_runs_no_code_from_a_reply(math, tmp_path):
+    code = f"open('{tmp_path / 'written'}', 'w')"
+    for answer in (code, f"1 + {code}", rf"\text{{{code}}} + 1", rf"\variable{{{code}}}", f"1}} {code} \\boxed{{2"):
+        assert not math(answer, "x + 1")
+    assert not list(tmp_path.iterdir())
+
+
+def test_math_gives_up_on_an_endless_computation_on_any_thread_and_goes_on():
+    comparer, handler = MathComparer(seconds=1), signal.getsignal(signal.SIGALRM)
+    with ThreadPoolExecutor(2) as pool:
+        verdicts = pool.map(comparer.are_equal, ["9^{9^{9^{9^9}}} + x", "1 + x", "x"], ["x + 1"] * 3)
+        assert list(verdicts) == [None, True, False]
+    assert signal.getsignal(signal.SIGALRM) == handler
+
+
+def test_math_without_its_library_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    with pytest.raises(InputError, match=r"transformers-vilamr\[math\]"):
+        load_metric("math")
+
+
+def test_math_reads_tabmwps_answers(shared_data, math):
+    problems = json.loads((shared_data / "tabmwp/problems_test1k.json").read_text()).values()
+    for problem in problems:
+        answer, unit = problem["answer"], problem["unit"] or ""
+        assert math(f"${answer}." if unit == "$" else f"{answer} {unit}", answer) == 1, problem
+        assert not math(f"1{answer.lstrip('-')}", answer), problem
 
 
 def test_mmmu_on_real_wrong_replies(shared_data):

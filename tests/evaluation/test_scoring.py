@@ -3,6 +3,8 @@
 import csv
 import gzip
 import json
+import operator
+import random
 
 import openpyxl
 import pytest
@@ -200,3 +202,57 @@ def test_a_scored_folder_is_not_overwritten_by_other_replies(tmp_path):
     with pytest.raises(ValueError, match="differs in its predictions"):
         score(questions("ab"), replies("ba"), output_dir=tmp_path)
     assert json.loads((tmp_path / "scores.json").read_text())["accuracy"] == 100
+
+
+WHOLE_REPLIES = [
+    "<think>One and two. The answer is 4? No.</think><answer>3</answer>",
+    r"So \boxed{3}.",
+    "I count them.\nAnswer: 3",
+    "Look closely. The answer is 3.",
+    "There are 3 cats. They sleep.",
+]
+
+
+@pytest.mark.parametrize("metric", ["exact", "numeric", "f1", "mmmu", "math", operator.eq])
+def test_a_chat_row_scores_full_marks_against_itself_by_either_command(metric):
+    turns = [[{"role": "user", "content": text}, {"role": "assistant", "content": text}] for text in WHOLE_REPLIES]
+    data = [{"id": str(number), "messages": messages} for number, messages in enumerate(turns)]
+    for ours in ({}, *({"strategy": strategy, "finish_reason": "stop"} for strategy in ("direct", "cot"))):
+        given = [{"id": str(number), "text": text, **ours} for number, text in enumerate(WHOLE_REPLIES)]
+        assert score(data, given, metric=metric).scores.accuracy == 100
+    short = [{"id": str(number), "text": "3"} for number in range(4)]
+    assert score(data[:4], short, metric=metric).scores.accuracy == 100
+
+
+def test_any_text_equals_itself_and_is_read_alike_under_every_strategy():
+    generator = random.Random(0)
+    pieces = [
+        "Answer:",
+        "the answer is",
+        "I doubt",
+        r"\boxed{",
+        "}",
+        "<answer>",
+        "</answer>",
+        "3",
+        "cat",
+        ".",
+        "\n",
+        "**",
+    ]
+    texts = [f"So {' '.join(generator.choices(pieces, k=6))} 1" for _ in range(300)]
+    data = [{"id": str(number), "question": "What?", "answer": text} for number, text in enumerate(texts)]
+    for said in (texts, texts[::-1]):
+        runs = [
+            score(data, [{"id": str(number), "text": text, **ours} for number, text in enumerate(said)])
+            for ours in ({}, *({"strategy": name, "finish_reason": "stop"} for name in ("direct", "cod", "cot")))
+        ]
+        assert len({tuple((row.answer, row.score) for row in run.rows) for run in runs}) == 1
+        assert said is not texts or runs[0].scores.accuracy == 100
+
+
+def test_another_tools_reply_that_doubts_its_answer_has_none():
+    [row] = score(
+        [{"question": "How many?", "answer": "3"}], [{"text": "Maybe the answer is 3."}], metric="numeric"
+    ).rows
+    assert (row.answer, row.score) == (None, 0)

@@ -1,5 +1,8 @@
 """Reading the final answer out of a reply. What cannot be read is None, never a guess."""
 
+# The patterns hold other scripts' letters and punctuation on purpose.
+# ruff: noqa: RUF001
+
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -10,32 +13,55 @@ from .thoughts import split_thoughts
 # "Answer:", "the final answer is", "the correct option is:", a heading "Answer", and their like.
 # The lookahead for the first letter changes no match. It only makes the search faster.
 _CUE = re.compile(
-    r"\b(?=[abcr])(?<!wrong )(?<!incorrect )(?<!if the )"
+    r"\b(?=[abcr])(?<!wrong )(?<!incorrect )(?<!if the )(?<!says )(?<!reads )"
     r"(?:answer(?: to (?:the|this) question)?|(?:correct|right|best) (?:option|choice))[*_\" ]{0,6}"
     r"(?:(?P<label>[:\uff1a=]|- |(?-i:(?<=Answer)|(?<=Answer\*\*))\r?\n)|(?:is|would be|should be|must be)\b"
     r"(?: (?:clearly|therefore|thus|actually|indeed|(?:most )?likely|probably)\b)?[*_ ]{0,6}(?P<late_label>:)?)",
     re.IGNORECASE,
 )
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\}){1,200})\}")
-# Other ways to state an answer: a tag, and the Chinese for "the answer is".
-_OTHER_LABEL = re.compile(r"<answer>|\u7b54\u6848[\u662f\u4e3a:\uff1a]+")
+_BRACES = re.compile(r"(\\boxed ?\{|\\[\\{}]|[{}])")
+# A box or a tag is rewritten as a label, and this character marks where it closed. Python counts it as white space.
+_CLOSED = "\x1e"
+_JOINED_BOXES = re.compile(rf"{_CLOSED}\n[ $\\()]{{0,6}},? ?(or|and|,)[ $\\()]{{0,6}}\nAnswer: ")
+# "Answer" in other widely used languages.
+_OTHER_WORDS = ("答案", "答え", "정답", "antwort", "respuesta", "resposta", "risposta", "réponse", "ответ")
+_OTHER_LABEL = re.compile(rf"(?:{'|'.join(_OTHER_WORDS)})(?: finale?)?[* ]{{0,3}}[:：]", re.IGNORECASE)
+_OTHER_CUE = re.compile(r"答案[是为]|答えは|정답은")
+_REVISED_VALUE = re.compile(r"[*_ ]{0,6}[-$\\.]{0,2}[\d\\]")
+_EXPLANATION = re.compile(rf"{_CLOSED}|\n[*_# ]{{0,6}}(?:Explanation|Reason(?:ing)?|Rationale)[*_]{{0,2}}:")
+# Full-width forms, and the punctuation of Chinese, Japanese, Arabic and Hindi, as their ASCII counterparts.
+_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
+    dict(zip("、،؛؟「」『』【】", ',,;?""""[]', strict=True)) | {"。": ". ", "।": ". ", "！": "! ", "？": "? "}
+)
 _LATEX_STYLE = re.compile(r"\\(?:text|math)[a-z]*\{([^{}]*)\}")
-_LATEX_SPACE = re.compile(r"\\[,; ]")
-_DECORATION = re.compile(r"\*\*|__|[`$]|\\[()\[\]]")
+_LATEX_SPACE = re.compile(r"(?<!\\)\\[,; ]")
+_DECORATION = re.compile(r"\*\*(?:(?<!\d\*\*)|(?!\d))|__|`|\$|\\[$()\[\]]")  # In 2**3 the stars are a power.
 _BULLET = re.compile(r"^[->] ")
 _LETTER = re.compile(
-    r"(?:(?i:option|choice|letter) )?[(\[{\uff08*_\"']{0,2}(?P<letter>[A-Za-z])(?![^\W_]|[_'\u2019]\w|\.[a-z]\.|-)"
-    r"[)\]}\uff09*_\"']{0,2}(?P<rest>.*)"
+    r"(?:(?i:option|choice|letter) )?[(\[{*_\"']{0,2}(?P<letter>[A-Za-z])(?![^\W_]|[_'\u2019]\w|\.[a-z]\.|-)"
+    r"[)\]}*_\"']{0,2}(?P<rest>.*)"
 )
-_ANOTHER_LETTER = re.compile(r"\s*(?:[,;/&]|[, (]*\b(?:or|and)\b)\s*(?i:option )?[(\['\"]?(?!I [a-z])[A-Z]\b")
+# Words and signs that join two options, in English and in other widely used languages.
+_CONJUNCTION = (
+    r"(?:[,;/&+|~–]|[, (]{0,3}(?:\b(?:or|and|oder|und|ou|et|o|y|e|oppure|или|и)\b"
+    r"|或[者是]?|还是|以?及|[和与と]|または|또는|أو))"
+)
+_ANOTHER_LETTER = re.compile(
+    rf"\s*{_CONJUNCTION}{{1,3}}\s*(?i:option |选项)?[(\['\"]?(?!I [a-z])[A-Z](?![A-Za-z\d])"
+    # In any other language: a clause of up to two lower-case words and a letter, unless it rules that letter out.
+    r"|(?![, (]*(?:not|no|non|nicht|pas|не|over|rather|instead|like)\b|[, (]*(?:而?不是|而非))"
+    r"[, (]*(?:(?:(?![A-Z])[^\W\d]){1,10}+ ?){0,2}[(\[]?[A-H][)\]]?(?:[.,;!?]|$)"
+)
+_ALTERNATIVE = re.compile(rf"\s*{_CONJUNCTION}{{1,3}}\s*(?P<text>.+)")
 _REASON_FOLLOWS = re.compile(r",? (?:because|since|as|which)\b")
 _NOT_CHOSEN = re.compile(r"\s*=| is (?:not|wrong|incorrect)\b")
 _RETRACTION = re.compile(r"(?:not|neither|either|none|unknown|unclear)\b", re.IGNORECASE)
 _CORRECTION = re.compile(
-    r"(?i:\b(?:(?:wait|no|sorry|correction)[,:]|actually,?|i meant|on second thoughts?,?) +(?:it is |it's )?)+"
+    r"(?i:\b(?:(?:wait|no|sorry|correction)[,:]|actually,?|i meant|on second thoughts?,?) +(?:it is |it's )?"
+    r"|(?:不对|等等|抱歉),(?:应该)?是?)+"
     r"(?P<rest>[^.!?\n]{1,200})"
 )
-_LONE_LETTER = re.compile(r"\b(?!I[ '])[A-Z]\b")
+_LONE_LETTER = re.compile(r"\b(?!I[ '])[A-Z]\b", re.ASCII)
 # "I choose B." and "Option B is correct."
 _ENDORSEMENT = re.compile(
     r"\bI (?:choose|pick|select) (?:option )?\(?([A-Z])\)?(?=[.,]|$| because)"
@@ -48,7 +74,8 @@ _CONCLUDING = re.compile(r"(?:so|thus|therefore|hence|in conclusion)\b")
 # Words of negation or doubt. A clause that holds one does not commit to the option that it names.
 _DOUBT = re.compile(
     r"\b(?:not|cannot|never|neither|nor|none|nothing|un(?:likely|clear|sure|certain|able)|impossible|doubt\w*|hard to"
-    r"|if|whether|unless|assum\w+|suppos\w+|maybe|perhaps|possibl[ey]|may|might|guess\w*)\b|n['\u2019]t\b",
+    r"|if|whether|unless|assum\w+|suppos\w+|maybe|perhaps|possibl[ey]|may|might|guess\w*)\b|n['\u2019]t\b"
+    r"|[不没错]|如果|假[设如]|是否|可能|也许|もし",
     re.IGNORECASE,
 )
 # Words that hedge, deny or quote. A conclusion with no answer label and no letter counts only if it has none of them.
@@ -57,11 +84,12 @@ _HEDGE = re.compile(
     r"|says?|claims?|need to|let|decide|determine|check)\b|\A(?:which|what|why|how)\b"
 )
 _CLAUSE_BREAK = re.compile(r"[.,;:!?\n]|\b(?:so|thus|therefore|hence|then|and|but)\b", re.IGNORECASE)
-_OPENING = re.compile(r"[*_ ]*(?:the )?(?:final |correct )?", re.IGNORECASE)
+_OPENING = re.compile(r"[*_ \n]{0,8}(?:the )?(?:final |correct )?", re.IGNORECASE)
 _LISTED_OPTION = re.compile(r"^\W{0,3}(?:Option )?[A-Z][.):]", re.MULTILINE)
 _TEXT_THEN_LETTER = re.compile(r"(?P<text>.+) \((?:option )?(?P<letter>[A-Z])\)\.?")
 _SENTENCE_BREAK = re.compile(r"[.!?]\s+\S|\n")
-_QUOTES = "\"'\u201c\u201d"
+_QUOTES = "\"'“”„«»「」『』"
+_CLOSING_STOPS = ".!。！．।"
 # Only this many characters after a cue are read, which keeps the time linear in the length of the reply.
 _LONGEST_ANSWER = 1000
 
@@ -76,7 +104,7 @@ def read_answer(text: str, choices: Sequence[str], *, reasoned: bool, cut_off: b
 def extract_choice(text: str, choices: Sequence[str]) -> str | None:
     """The letter of the option that a reply settles on, or None if it does not clearly name one."""
     options = {letter: comparable(str(choice)) for letter, choice in zip(LETTERS, choices, strict=False)}
-    text = _plain(_BOXED.sub(r"\nAnswer: \1\n", _after_thinking(text))).strip()
+    text = _ascii_punctuation(_plain(_with_labels(split_thoughts(text).reply))).strip()
     for cue in reversed(list(_CUE.finditer(text))):
         following = text[cue.end() : cue.end() + _LONGEST_ANSWER].strip()
         line, *others = following.split("\n", 2)
@@ -92,30 +120,63 @@ def extract_choice(text: str, choices: Sequence[str]) -> str | None:
     return _unlabelled_choice(text, options)
 
 
-def extract_answer(text: str, *, reasoned: bool) -> str | None:
-    """The answer to an open question, without the reasoning before it."""
-    text = _after_thinking(text)
-    cues = list(_CUE.finditer(text))
-    labels = [cue for cue in cues if cue["label"] or cue["late_label"]]
-    if boxed := _BOXED.findall(text):
-        return boxed[-1].strip()
-    # A direct reply is itself the answer, so only a cue at its very start, such as "Answer:", is removed.
-    if stated := (labels or cues) if reasoned else [cue for cue in cues[:1] if _OPENING.fullmatch(text[: cue.start()])]:
-        is_doubted = not stated[-1]["label"] and _is_doubted(text, stated[-1].start())
-        return None if is_doubted else text[stated[-1].end() :].strip("*_ \n") or None
-    if reasoned and _SENTENCE_BREAK.search(text.strip()):
-        return None
-    return text.strip() or None
+def extract_answer(text: str, *, reasoned: bool = False) -> str | None:
+    """
+    The answer to an open question: the last one that is stated, or else the whole reply.
 
-
-def _after_thinking(text: str) -> str:
+    If `reasoned`, a reply of several sentences that states no answer has none.
+    """
     spoken = split_thoughts(text).reply
-    return _OTHER_LABEL.sub("\nAnswer: ", spoken).replace("</answer>", "\n").strip()
+    text = _with_labels(spoken)
+    if cue := _final_cue(text):
+        if not cue["label"] and _is_doubted(text, cue.start()):
+            return None
+        return _EXPLANATION.split(text[cue.end() :], maxsplit=1)[0].strip("*_ \r\n") or None
+    return None if reasoned and _SENTENCE_BREAK.search(spoken) else spoken or None
+
+
+def read_reference(text: str) -> str:
+    """The right answer to an open question, read as a reply is. In chat data it often is a whole reply."""
+    return extract_answer(text) or text
+
+
+def _final_cue(text: str) -> re.Match[str] | None:
+    """The last label. A later "the answer is" replaces it only if it gives a new answer, and is no mere remark."""
+    final, is_labelled = None, False
+    for cue in _CUE.finditer(text):
+        if cue["label"] or cue["late_label"]:
+            final, is_labelled = cue, True
+        elif (
+            not (final and is_labelled)
+            or _OPENING.fullmatch(text, final.end(), cue.start())
+            or _REVISED_VALUE.match(text, cue.end())
+            or text[max(cue.start() - 6, 0) : cue.start()].lower() == "final "
+        ):
+            final = cue
+    return final
+
+
+def _with_labels(text: str) -> str:
+    """The text with every way of marking an answer, such as a box or a tag, rewritten as "Answer:"."""
+    if "\\boxed" in text:
+        pieces, unclosed = _BRACES.split(text), []
+        for position in range(1, len(pieces), 2):
+            if pieces[position] == "{" or pieces[position].startswith("\\boxed"):
+                unclosed.append(position)
+            elif pieces[position] == "}" and unclosed and pieces[opening := unclosed.pop()] != "{":
+                is_empty = position == opening + 2 and not pieces[opening + 1].strip()
+                pieces[opening], pieces[position] = ("", "") if is_empty else ("\nAnswer: ", f"{_CLOSED}\n")
+        # Two boxes side by side are one answer, or "\boxed{2} or \boxed{3}" would be read as 3.
+        text = _JOINED_BOXES.sub(r" \1 ", "".join(pieces))
+    if any(map(text.lower().__contains__, _OTHER_WORDS)):  # This test is much faster than the patterns.
+        text = _OTHER_CUE.sub(" answer is ", _OTHER_LABEL.sub(" Answer: ", text))
+    return text.replace("<answer>", "\nAnswer: ").replace("</answer>", f"{_CLOSED}\n")
 
 
 def _is_doubted(text: str, position: int) -> bool:
     """Whether the clause up to `position` takes back what follows, as in "I do not think the answer is B"."""
-    return bool(_DOUBT.search(_CLAUSE_BREAK.split(text[max(position - 100, 0) : position])[-1]))
+    before = _ascii_punctuation(text[max(position - 100, 0) : position])
+    return bool(_DOUBT.search(_CLAUSE_BREAK.split(before)[-1]))
 
 
 def _plain(text: str) -> str:
@@ -124,10 +185,19 @@ def _plain(text: str) -> str:
     return _DECORATION.sub("", text)
 
 
+def _ascii_punctuation(text: str) -> str:
+    return text if text.isascii() else text.translate(_TO_ASCII)
+
+
+def clean_answer(text: str) -> str:
+    """Without markup, the quotes around it and a closing stop."""
+    text = _plain(unicodedata.normalize("NFC", text)).strip()
+    return text.lstrip(_QUOTES).rstrip(_QUOTES + _CLOSING_STOPS).strip()
+
+
 def comparable(text: str) -> str:
-    """Equal for answers that differ only in case, spacing, markup, quotes or a closing stop."""
-    words = _plain(unicodedata.normalize("NFC", text)).casefold().split()
-    return " ".join(words).lstrip(_QUOTES).rstrip(f"{_QUOTES}.!\u3002")
+    """Equal for answers that differ only in case, spacing, markup, quotes, a closing stop or full-width forms."""
+    return " ".join(_ascii_punctuation(clean_answer(text)).casefold().split())
 
 
 def _as_corrected(letter: str, following: str, options: dict[str, str]) -> str | None:
@@ -180,10 +250,10 @@ def _named_option(statement: str, options: dict[str, str], may_go_on: bool) -> s
     if not match or match["letter"].upper() not in options:
         return by_text
     letter, rest = match["letter"].upper(), match["rest"]
-    after_label = rest.lstrip(".:)- \u3002")
+    after_label = rest.lstrip(".,:)- ")
     if not after_label:
         return letter if match["letter"].isupper() else by_text or letter
-    if by_text or match["letter"].islower() or _ANOTHER_LETTER.match(rest):
+    if by_text or match["letter"].islower():
         return by_text
     if comparable(after_label).strip("()") == options[letter].strip("()"):
         return letter
@@ -192,10 +262,18 @@ def _named_option(statement: str, options: dict[str, str], may_go_on: bool) -> s
     # As in "B (green) or C".
     own_text, length = after_label.lstrip("("), len(options[letter])
     after_text = own_text[length:].lstrip(")") if own_text[:length].casefold() == options[letter] else ""
-    if _NOT_CHOSEN.match(rest) or _ANOTHER_LETTER.match(after_text):
+    if _NOT_CHOSEN.match(rest) or any(_adds_an_option(text, letter, options) for text in (rest, after_text)):
         return None
     is_a_word = letter in "AI" and statement.startswith(f"{letter} ") and not _REASON_FOLLOWS.match(rest)
     return letter if may_go_on and not (is_a_word and rest[1].isalnum()) else None
+
+
+def _adds_an_option(text: str, letter: str, options: dict[str, str]) -> bool:
+    """Whether the text after the option `letter` goes on to a second one, as "or C" and "or green" do."""
+    if _ANOTHER_LETTER.match(text):
+        return True
+    alternative = _ALTERNATIVE.match(text)
+    return bool(alternative and _option_with_text(alternative["text"], options, may_go_on=True) not in (None, letter))
 
 
 def _option_with_text(statement: str, options: dict[str, str], may_go_on: bool) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any
 import datasets
 
 from .. import media
+from ..chat.answers import read_reference
 from ..data.benchmarks import BENCHMARKS, Benchmark, load_questions
 from ..data.benchmarks.mmbench import write_submission
 from ..data.checking import has_any_media
@@ -120,7 +121,7 @@ class Task:
         # Every reference must be a number for `numeric`. A user's function may be slow, and gets one trial.
         answered = [question for question in open_rows if question["answer"] is not None]
         for question in answered if self.metric_name.startswith("numeric") else answered[:1]:
-            score_answer(question["answer"], question, self._metric)
+            score_answer(read_reference(question["answer"]), question, self._metric)
 
     def _write_submission(self, rows: list[ScoredRow], folder: Path) -> None:
         answers = {row.id: row.answer for row in rows}

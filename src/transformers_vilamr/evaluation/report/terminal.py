@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from ...chat.answers import comparable
+from ...chat.answers import comparable, read_reference
 from ...data.record import BROKEN_ANSWER
 from ...errors import counted
 from ..judge.scores import Judgement
@@ -117,7 +117,7 @@ def _notes(run: ScoredRun) -> Iterator[str]:
 def _is_wordy(row: ScoredRow) -> bool:
     if row.choices or row.score or row.answer is None or row.gold is None:
         return False
-    return f" {comparable(row.gold)} " in f" {comparable(row.answer).replace(', ', ' ')} "
+    return f" {comparable(read_reference(row.gold))} " in f" {comparable(row.answer).replace(', ', ' ')} "
 
 
 def _judgement(judgement: Judgement, title: str = "group") -> Table:

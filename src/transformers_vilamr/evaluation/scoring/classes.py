@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 from statistics import fmean
 
-from ...chat.answers import comparable
+from ...chat.answers import comparable, read_reference
 from ...data.record import LETTERS
 from ..results import Baseline, Classes, ScoredRow
 from .intervals import Observation, mean_score
@@ -21,7 +21,7 @@ def summarize_classes(rows: Sequence[ScoredRow]) -> tuple[Classes | None, Baseli
 
     def text_of(row: ScoredRow, answer: str) -> str:
         """A class keeps the spelling in which it first appears."""
-        text = row.choices[LETTERS.index(answer)] if row.choices else answer
+        text = row.choices[LETTERS.index(answer)] if row.choices else read_reference(answer)
         return spellings.setdefault(comparable(text), text.strip())
 
     answered = [(row, row.gold, row.score) for row in rows if row.gold is not None and row.score is not None]

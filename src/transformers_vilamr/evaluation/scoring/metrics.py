@@ -1,33 +1,65 @@
 """How an open answer is scored against a reference."""
 
+# The patterns hold other scripts' letters and signs on purpose.
+# ruff: noqa: RUF001
+
 import collections
 import functools
 import math
 import re
 import unicodedata
 from collections.abc import Callable
+from decimal import Decimal
 
-from ...chat.answers import comparable
+from ...chat.answers import clean_answer, comparable
 from ...errors import InputError
 from ...runtime.user_functions import load_function
+from .mathematics import MathComparer
 
 # Takes the answer and one reference. Gives a score from 0 to 1, or None if it cannot read the answer.
 Metric = Callable[[str, str], float | None]
 
-_DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:e[+-]?\d+)?"
+_DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:e[+-]?\d{1,4}(?!\d))?"
 # A digit after a letter or a caret belongs to a name or a unit, as in cm^2.
 _NUMBER = re.compile(rf"(?<![a-z\d^])(?<!\^{{)(?<!\d\.)(-?{_DECIMAL})(?: ?/ ?({_DECIMAL}))?", re.ASCII)
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}")
-# Symbols and words that change what the digits mean, as in "2 million" or "less than 5".
-_NOT_PLAIN = re.compile(
-    r"[\u221a\u03c0\u00bc-\u00be\u2150-\u215e]|sqrt|\bpi\b|\d ?(?:[\^\u00b2\u00b3]|pi\b)|\dk\b"
-    r"|\b(?:hundred|thousand|[mb]illion|trillion|minus|negative|half|not|or|than|at least|at most)\b|[<>\u2264\u2265]"
+_MIXED_NUMBER = re.compile(r"(?<![\d.,])(\d{1,9}) ?\\[dt]?frac\{(\d{1,9})\}\{(\d{1,9})\}")
+_DEGREES = re.compile(r"\^\{?\\circ\}?|\\degree")
+# Words that scale, bound or deny a number, as in "2 million" or "less than 5", in English and other languages.
+_QUALIFIER = re.compile(
+    r"\b(?:hundreds?|thousands?|(?:[mb]|tr)ill[iaoó]\w*|milh\w+|mil|mille|mio|mrd|tausend|bn|dozens?|lakhs?|crores?"
+    r"|тыс\w*|млн|млрд|милли[оа]\w+|minus|negative|half|not|cannot|or|than|at least|at most|up to|over|under|above"
+    r"|below|nicht|(?:mehr|weniger) als|(?:plus|moins|más|menos|mais) (?:de|que)|не|более|менее|больше|меньше)\b"
+    r"|n['’]t\b|\d ?[十百千万萬亿億兆천만억]|[负負不或]|分之|超过|[大小多少][于於]|以[上下]|至[少多]|未満|이상|이하"
 )
+# Signs of an expression, whose value is not that of its digits: roots, powers, functions, variables and bounds.
+_EXPRESSION = re.compile(
+    r"[√π¼-¾⅐-⅞<>≤≥≠±]|sqrt|\b(?:pi|sin|cos|tan|log|ln)\b|\d ?(?:[\^²³]|pi\b)|\dk\b"
+    r"|\\(?!mu|omega|approx|sim|q?quad)[a-z]|\b[a-z] ?[-+*/×÷] ?\d|\d ?[-+*×÷] ?[a-z]\b|\d/[nxyz]\b"
+)
+# A word that is neither a LaTeX command nor a function's name.
+_PROSE = re.compile(r"(?<![\\a-z\d])(?!(?:sin|cos|tan|log|exp|sqrt)[a-z]?(?![a-z]))[a-z]{3,}|[^\W\d_a-zα-ω²³]")
+_MATH_SIGN = re.compile(r"[\d\\+*/^=<>(√π∞]|\b[a-z]\b")
+_MATH_MARKUP = re.compile(r"^\s*\*\*|\*\*(?=[.\s]*$)|`|\\?\$|(?<!\\)\\[()\[\]]")
+_AS_LATEX = str.maketrans(
+    {"π": r"\pi ", "∞": r"\infty ", "×": r"\times ", "÷": "/", "−": "-", "²": "^2", "³": "^3", "°": r"^\circ"}
+)
+_PLAIN_NOTATION = {
+    r"(?:√|(?<!\\)sqrt) ?(\d+|[a-z]|\([^()]*\))": r"\\sqrt{\1}",
+    r"\*\*(-?\d+|[a-z]|\([^()]*\))": r"^{\1}",
+    r"(?<=\d) (\d+)/(\d+)": r"\\frac{\1}{\2}",
+}
+# A closing unit, as in "\sqrt{2} \text{ cm}^2" or "12 cm". A lone letter is a variable.
+_UNIT = re.compile(
+    r"(?<=[\d}])(?:(?:\\[,; ]|[ ~]){0,3}\\(?:text|mathrm)\{[a-zA-Z /]+\}"
+    r"| (?:[cmk]m|[mk]g|m[lL]|ft|in))(?:\^\{?[23]\}?)?$"
+)
+_LONGEST_EXPRESSION = 1000
 _NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _UNSPACED_SCRIPT = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]")
 _ARTICLES = {"a", "an", "the"}
 _MMMU_CUES = ("could be ", "so ", "is ", "thus ", "therefore ", "final ", "answer ", "result ")
-_MMMU_NUMBER = re.compile(rf"-?{_DECIMAL}", re.ASCII)
+_BARE_NUMBER = re.compile(rf"-?{_DECIMAL}", re.ASCII)
 
 
 def exact_match(answer: str, reference: str) -> float:
@@ -52,22 +84,55 @@ def token_f1(answer: str, reference: str) -> float:
 
 def mmmu_match(answer: str, reference: str) -> float:
     """MMMU's rule: a conclusion holds the reference's number to two decimals, or contains its text."""
-    conclusions, reference = _conclusions(answer), reference.strip().lower()
-    if _MMMU_NUMBER.fullmatch(reference):
-        numbers = [number for text in conclusions for number in _MMMU_NUMBER.findall(text)]
+    if exact_match(answer, reference):
+        return 1.0
+    conclusions, reference = _conclusions(answer), reference.strip().removesuffix(".").lower()
+    if _BARE_NUMBER.fullmatch(reference):
+        numbers = [number for text in conclusions for number in _BARE_NUMBER.findall(text)]
         return float(round(_to_float(reference), 2) in {round(_to_float(number), 2) for number in numbers})
     if len(reference) == 1:  # A single character must stand alone, or it would match inside other words.
         return float(any(re.search(rf"(?<!\w){re.escape(reference)}(?!\w)", text) for text in conclusions))
     return float(any(reference in text for text in conclusions))
 
 
+def math_match(answer: str, reference: str, *, comparer: MathComparer) -> float | None:
+    """Whether both are the same mathematical object. An answer in words must equal its reference as text."""
+    given, expected = comparable(answer), comparable(reference)
+    # A closing "!" may be a factorial, which `comparable` drops.
+    if given == expected and answer.count("!") == reference.count("!"):
+        return 1.0
+    if not (_MATH_SIGN.search(given) and _MATH_SIGN.search(expected)) and read_number(reference) is None:
+        return 0.0
+    # The library would drop such words as units, or multiply their letters.
+    if len(answer) > _LONGEST_EXPRESSION or set(_QUALIFIER.findall(given)) - set(_QUALIFIER.findall(expected)):
+        return None
+    expressions = [_as_latex(text) for text in (answer, reference)]
+    # The library rounds to six decimals, which would make all very small numbers equal.
+    if all(_BARE_NUMBER.fullmatch(expression) for expression in expressions):
+        return float(len({Decimal(expression.replace(",", "")) for expression in expressions}) == 1)
+    verdict = comparer.are_equal(*expressions)
+    return None if verdict is None else float(verdict)
+
+
+def _as_latex(text: str) -> str:
+    """The number in a text such as "about 12 apples". Any other text as LaTeX, without markup and a unit."""
+    if _PROSE.search(comparable(text)) and (number := read_number(text)) is not None:
+        return f"{Decimal(repr(number)):f}"
+    text = _MATH_MARKUP.sub("", text).strip().rstrip(".。 ").translate(_AS_LATEX)
+    for pattern, latex in _PLAIN_NOTATION.items():
+        text = re.sub(pattern, latex, text)
+    return _UNIT.sub("", text)
+
+
 METRICS: dict[str, Metric] = {"exact": exact_match, "numeric": numeric_match, "f1": token_f1, "mmmu": mmmu_match}
 
 
 def load_metric(metric: str | Metric) -> Metric:
-    """From a name in `METRICS`, `numeric:0.01`, `numeric:5%`, `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
+    """From a name in `METRICS`, `math`, `numeric:0.01`, `numeric:5%`, `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
     if callable(metric):
-        return metric
+        return _on_clean_texts(metric)
+    if metric == "math":
+        return functools.partial(math_match, comparer=MathComparer())
     if metric in METRICS:
         return METRICS[metric]
     place, _, name = metric.rpartition(":")
@@ -77,17 +142,25 @@ def load_metric(metric: str | Metric) -> Metric:
         tolerance = {"relative": float(name[:-1]) / 100} if name.endswith("%") else {"absolute": float(name)}
         return functools.partial(numeric_match, **tolerance)
     if not place:
-        raise InputError(f"'{metric}' is not a metric. Choose {', '.join(METRICS)}, numeric:0.01 or FILE.py:FUNCTION.")
-    return load_function(metric)
+        names = ", ".join([*METRICS, "math", "numeric:0.01"])
+        raise InputError(f"'{metric}' is not a metric. Choose {names} or FILE.py:FUNCTION.")
+    return _on_clean_texts(load_function(metric))
+
+
+def _on_clean_texts(metric: Metric) -> Metric:
+    """A user's function should not have to know that a reply may end in "**41.5**." where it means "41.5"."""
+    return lambda answer, reference: metric(clean_answer(answer), clean_answer(reference))
 
 
 def read_number(text: str) -> float | None:
     """The value of a text that holds exactly one number, with or without words and units around it."""
-    text = _LATEX_FRACTION.sub(r"\1/\2", comparable(text)).replace("\u2212", "-").replace("\u2013", "-")
+    text = _DEGREES.sub(" degrees", comparable(text)).replace("\u2212", "-").replace("\u2013", "-")
+    text = _MIXED_NUMBER.sub(lambda mixed: f"{int(mixed[1]) * int(mixed[3]) + int(mixed[2])}/{mixed[3]}", text)
+    text = _LATEX_FRACTION.sub(r"\1/\2", text)
     if text in _NUMBER_WORDS:
         return _NUMBER_WORDS.index(text)
     numbers = _NUMBER.findall(text)
-    if len(numbers) != 1 or _NOT_PLAIN.search(text):
+    if len(numbers) != 1 or _QUALIFIER.search(text) or _EXPRESSION.search(text):
         return None
     numerator, denominator = (_to_float(part or "1") for part in numbers[0])
     return numerator / denominator if denominator and math.isfinite(numerator) else None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...chat.answers import read_answer
+from ...chat.answers import read_answer, read_reference
 from ...data.record import BROKEN_ANSWER, LETTERS
 from ...errors import InputError
 from ..results import ACCURACY, Cost, Prediction, ScoredRow, Scores
@@ -28,7 +28,9 @@ def score_answer(answer: str, record: Mapping[str, Any], metric: Metric) -> floa
     if record["choices"]:
         return float(answer in references or record["choices"][LETTERS.index(answer)] in record["accepted"])
     try:
-        scores = [score for reference in references if (score := metric(answer, reference)) is not None]
+        scores = [
+            score for reference in map(read_reference, references) if (score := metric(answer, reference)) is not None
+        ]
     except ValueError as error:
         raise InputError(f"The row with id '{record['id']}': {error}") from error
     for score in scores:
@@ -39,7 +41,7 @@ def score_answer(answer: str, record: Mapping[str, Any], metric: Metric) -> floa
 
 def score_row(record: Mapping[str, Any], prediction: Prediction, metric: Metric | None, cluster: str) -> ScoredRow:
     """Without a `metric` the answer is only read."""
-    answer, score = _answer_in(prediction, record["choices"]), None
+    answer, score = _answer_in(prediction, record), None
     if metric and record["answer"] is not None:
         score = None if answer is None else score_answer(answer, record, metric)
         if score is None:
@@ -94,12 +96,14 @@ def summarize(rows: Sequence[ScoredRow], metric_name: str) -> Scores:
     )
 
 
-def _answer_in(prediction: Prediction, choices: list[str]) -> str | None:
+def _answer_in(prediction: Prediction, record: Mapping[str, Any]) -> str | None:
+    """The strategy matters only if the reply was cut off, so other tools' replies are read as our own are."""
     if prediction.error is not None:
         return None
-    if prediction.strategy is not None:
-        reasoned, cut_off = prediction.strategy.endswith("cot"), prediction.finish_reason == "length"
-        return read_answer(prediction.text, choices, reasoned=reasoned, cut_off=cut_off)
-    # Another tool's reply may or may not reason. An open one that states no final answer is itself the answer.
-    stated = read_answer(prediction.text, choices, reasoned=True)
-    return stated if stated or choices else prediction.text.strip() or None
+    if prediction.finish_reason == "length" and (prediction.strategy or "").endswith("cot"):
+        return None  # The reasoning has reached no conclusion, whatever it weighed on the way.
+    answer = read_answer(prediction.text, record["choices"], reasoned=False)
+    # A reference from which no answer can be read counts as a whole, and so does a reply that repeats it.
+    return (
+        record["answer"] if answer is None and prediction.text == record["answer"] and not record["choices"] else answer
+    )
