@@ -89,6 +89,19 @@ def test_the_interval_holds_the_true_ratio_95_times_in_100():
     assert 0.92 < statistics.mean(low < 75 < high for low, high in intervals) < 0.98
 
 
+@pytest.mark.parametrize(("clips", "rows_per_clip"), [(4, 1), (30, 5)])
+def test_the_interval_also_holds_for_few_rows_and_for_rows_that_share_clips(clips, rows_per_clip):
+    generator = random.Random(0)
+
+    def draw(clip):
+        marks = {"reference_marks": (8, 8), "reply_marks": (generator.randint(2, 10), generator.randint(2, 10))}
+        return [JudgedRow(id="", group="", task="", clip=str(clip), **marks)] * rows_per_clip
+
+    runs = [summarize("", [row for clip in range(clips) for row in draw(clip)]) for _ in range(400)]
+    intervals = [run.overall.interval for run in runs if run.overall.interval]
+    assert 0.92 < statistics.mean(low < 75 < high for low, high in intervals) < 0.98
+
+
 @pytest.mark.parametrize("text", ["7 10", " 7  10\n", "7, 10.", "**7 10**", "```\n7 10\n```"])
 def test_a_verdict_is_two_marks(text):
     assert read_verdict(text) == (7, 10)

@@ -1,6 +1,7 @@
 import base64
 import functools
 import io
+import itertools
 import logging
 import math
 import socket
@@ -325,7 +326,7 @@ def test_a_failure_is_an_error_and_a_restart_goes_on(server, endpoint, tmp_path,
 
 def test_calls_under_way_are_kept_and_the_fatal_failure_is_the_one_raised(server, endpoint):
     all_sent = threading.Barrier(3, timeout=PATIENCE)
-    responses = {"Q0": failure(400), "Q1": failure(402), "Q2": completion("Kept.")}
+    responses = {"Q0": failure(400, code="content_filter"), "Q1": failure(402), "Q2": completion("Kept.")}
 
     def respond(request):
         all_sent.wait()
@@ -369,9 +370,82 @@ def test_a_dead_endpoint(server, endpoint):
     given_up.set()
 
 
+RUN_WIDE_REFUSALS = {
+    "no credit": (failure(400, "Your credit balance is too low.", type="invalid_request_error"), "credit balance"),
+    "bad key in a list": (mock.Raw(400, [{"error": {"code": 400, "message": "API key not valid."}}]), "'API key not"),
+    "part of the key": (failure(400, f"Wrong key {KEY[:12]}***"), r"Wrong key \[key\]'"),
+    "unknown field": (mock.Raw(422, {"detail": "Extra inputs are not permitted"}), "Extra inputs"),
+}
+
+
+@pytest.mark.parametrize(("refusal", "cause"), RUN_WIDE_REFUSALS.values(), ids=RUN_WIDE_REFUSALS)
+def test_a_refusal_of_every_prompt_stops_an_evaluation_and_keeps_its_progress(
+    server, endpoint, tmp_path, refusal, cause
+):
+    data = [row | {"answer": "Yes", "instruction": ""} for row in questions(20)]
+    server.respond = lambda request: completion("Yes") if len(server.requests) <= 2 else refusal
+    with pytest.raises(EndpointFatalError, match=cause):
+        vilamr.evaluate(endpoint(concurrency=1), None, data, "direct", output_dir=tmp_path, without_media=True)
+    assert len(server.requests) == 2 + 2 and not (tmp_path / "scores.json").exists()
+
+    server.respond, server.requests = lambda request: completion("Yes"), []
+    run = vilamr.evaluate(endpoint(), None, data, "direct", output_dir=tmp_path, without_media=True)
+    assert (run.scores.accuracy, len(server.requests)) == (100, 18)
+
+
+@pytest.mark.parametrize(
+    ("media", "part"), [({"images": [tiny.image()]}, "image_url"), ({"audios": [CLIP]}, "input_audio")]
+)
+def test_a_model_that_refuses_a_kind_of_media_stops_the_run(server, endpoint, media, part):
+    server.respond = lambda request: failure(400, "Text only.") if mock.parts(request, part) else echo(request)
+    with pytest.raises(EndpointFatalError, match="Text only"):
+        generate_past_errors(endpoint(), [row | media for row in questions(3)], "direct")
+
+
+def capped_by(field):
+    def respond(request):
+        tokens = min(request.get(field, 50), 50)
+        return completion("word " * tokens, "stop" if tokens == 50 else "length", tokens)
+
+    return respond
+
+
+@pytest.mark.parametrize(("sent", "known"), itertools.permutations(["max_completion_tokens", "max_tokens"]))
+def test_the_limit_holds_on_a_server_that_knows_only_its_other_name(server, endpoint, tmp_path, sent, known):
+    server.respond = capped_by(known)
+    remote = endpoint(concurrency=1, token_cap_field=sent, cache_dir=tmp_path)
+    for _ in range(2):
+        replies = vilamr.generate(remote, None, questions(3), "direct", max_new_tokens=4)
+        assert {(reply.text, reply.finish_reason) for reply in replies} == {("word word word word", "length")}
+        assert [known in request for request in server.requests] == [False, True, True, True]
+
+
+def test_a_server_that_ignores_both_names_of_the_limit_stops_the_run(server, endpoint):
+    server.respond = capped_by("num_predict")
+    with pytest.raises(EndpointFatalError, match=r"50 tokens under a limit of 4.*`extra_body`"):
+        ask(endpoint(), max_new_tokens=4)
+    assert ask(endpoint(extra_body={"num_predict": 4}), max_new_tokens=4).new_tokens == 4
+
+
+def test_hidden_reasoning_may_come_on_top_of_the_limit(server, endpoint):
+    usage = {"completion_tokens": 52, "completion_tokens_details": {"reasoning_tokens": 50}}
+    server.respond = lambda request: completion("Red") | {"usage": usage}
+    assert (ask(endpoint(), max_new_tokens=8).finish_reason, len(server.requests)) == ("stop", 1)
+
+
+def test_a_reply_may_be_a_list_of_parts(server, endpoint):
+    parts = [{"type": "thinking", "thinking": "Blue?"}, {"type": "text", "text": "Re"}, {"type": "text", "text": "d"}]
+    server.respond = lambda request: completion(parts)
+    assert ask(endpoint()).text == "Red"
+
+
 @pytest.mark.parametrize(
     ("claim", "tokens", "expected"),
-    [("stop", 7, "stop"), ("stop", 8, "length"), ("length", 7, "length"), ("stop", 50, "stop"), ("stop", None, "stop")],
+    [
+        *[("stop", 7, "stop"), ("stop", 8, "length"), ("length", 7, "length"), ("stop", None, "stop")],
+        *[(claim, 3, "stop") for claim in ("eos", "eos_token", "STOP", "end_turn", "stop_sequence")],
+        *[(claim, 3, "length") for claim in ("MAX_TOKENS", "model_length")],
+    ],
 )
 def test_finish_reason(server, endpoint, claim, tokens, expected):
     server.respond = lambda request: completion(" Text ", claim, tokens)

@@ -4,11 +4,11 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from statistics import NormalDist, fmean, variance
+from statistics import fmean
 
 # AIR-Bench weighs the tasks of this group equally, and pools the rows of the others.
 _MEAN_OF_TASKS = "Mixed"
-_Z_95 = NormalDist().inv_cdf(0.975)
+_MIN_CLIPS = 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,7 @@ class JudgedRow:
     id: str
     group: str
     task: str
+    clip: str = ""  # Equal for rows about one clip. Empty if that is not known.
     reference_marks: tuple[int, ...] = ()
     reply_marks: tuple[int, ...] = ()
     failure: str | None = None
@@ -32,7 +33,7 @@ class JudgeScore:
 
     Attributes:
         failed: Rows without a verdict in both orders. They count in `total`, and in no mark.
-        interval: Of `ratio`, at 95%.
+        interval: Of `ratio`, at 95%. None with fewer than three clips, or if all rows have the same ratio.
         ratio_by_order: With the reference shown first, and with the reply shown first.
     """
 
@@ -97,15 +98,28 @@ def _score(name: str, parts: list[_Part]) -> JudgeScore:
 
 
 def _interval(parts: list[_Part], reference: float, ratio: float) -> tuple[float, float] | None:
-    """The delta method for a ratio of weighted means."""
-    if any(len(pooled) < 2 for pooled, _ in parts):
-        return None
-    spread = 0.0
+    """The delta method for a ratio of weighted means. Rows about one clip form a cluster."""
+    variances = []
     for pooled, weight in parts:
         residuals = [fmean(row.reply_marks) - ratio * fmean(row.reference_marks) for row in pooled]
-        spread += weight**2 * variance(residuals) / len(pooled)
-    margin = _Z_95 * math.sqrt(spread) / reference
+        mean, by_clip = fmean(residuals), collections.defaultdict[str | int, float](float)
+        for position, (row, residual) in enumerate(zip(pooled, residuals, strict=True)):
+            by_clip[row.clip or position] += (residual - mean) * weight / len(pooled)
+        if (count := len(by_clip)) < _MIN_CLIPS:
+            return None
+        variances.append((sum(total**2 for total in by_clip.values()) * count / (count - 1), count - 1))
+    spread = sum(variance for variance, _ in variances)
+    if spread < 1e-12:  # Marks that all agree give no estimate of their spread.
+        return None
+    # Welch and Satterthwaite's degrees of freedom.
+    degrees = spread**2 / sum(variance**2 / own_degrees for variance, own_degrees in variances)
+    margin = _t_95(degrees) * math.sqrt(spread) / reference
     return 100 * max(ratio - margin, 0), 100 * (ratio + margin)
+
+
+def _t_95(degrees: float) -> float:
+    """The 97.5% quantile of Student's t as a series in 1 / degrees, within 1% from two degrees of freedom on."""
+    return 1.95996 + 2.37227 / degrees + 2.82250 / degrees**2 + 2.55585 / degrees**3 + 1.58953 / degrees**4
 
 
 def _tokens_per_second(rows: list[JudgedRow]) -> float | None:

@@ -179,6 +179,7 @@ def _judged_row(record: Mapping[str, Any], entries: list[dict[str, Any]], descri
         id=record["id"],
         group=record["tags"].get("category") or "All",
         task=record["tags"].get("task") or "",
+        clip=digest([record["tags"]["annotation"]]),
         reference_marks=(straight[0], swapped[1]) if straight and swapped else (),
         reply_marks=(straight[1], swapped[0]) if straight and swapped else (),
         failure=next((entry["failure"] for entry in entries if "failure" in entry), None),

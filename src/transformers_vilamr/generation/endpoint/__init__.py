@@ -36,8 +36,8 @@ class EndpointFatalError(EndpointError):
     """Other rows would fail too: a wrong key, no credit, a server that is down."""
 
 
-class EndpointInternalError(EndpointFatalError):
-    """HTTP 500. The server may be broken, or it may have failed on this prompt only."""
+class UnclearRefusal(EndpointError):
+    """An HTTP error that does not tell whether the prompt is at fault. The client finds out, and never raises it."""
 
 
 class EndpointRowError(EndpointError):
@@ -56,7 +56,7 @@ class Endpoint:
         concurrency: The most calls at a time, unless `batch_size` is given.
         timeout: Seconds to wait for each attempt.
         max_retries: How often the `openai` client repeats a call after a rate limit, a timeout or a server error.
-        token_cap_field: The name under which the server takes the limit on new tokens.
+        token_cap_field: The name under which the limit on new tokens is sent, unless the server ignores that name.
         extra_body: More fields for each request, such as `{"top_k": 20}`. A value of None leaves that field out.
         cache_dir: Where to keep responses, so that a restarted run does not resend finished turns.
         verify_media: Whether to spend one short call, for images and for audio, to see that the server reads them.

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...chat.messages import Message
 from ..requests import Completion, Request, RequestQueue
-from . import Endpoint, EndpointInternalError, EndpointRowError
+from . import Endpoint, EndpointRowError
 from .client import EndpointClient
 
 Outcomes = SimpleQueue[tuple[Request, Completion | Exception]]
@@ -60,15 +60,6 @@ class EndpointBackend:
 
     def _call(self, request: Request, outcomes: Outcomes) -> None:
         try:
-            outcomes.put((request, self._complete(request)))
+            outcomes.put((request, self._client.complete(request)))
         except Exception as error:
             outcomes.put((request, error))
-
-    def _complete(self, request: Request) -> Completion:
-        try:
-            return self._client.complete(request)
-        except EndpointInternalError as error:
-            # Otherwise one such row would stop every restart.
-            if request.on_error and self._client.answers_a_plain_prompt():
-                raise EndpointRowError(error.reason, request.row_name) from None
-            raise

@@ -2,9 +2,12 @@
 
 import base64
 import io
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import soundfile
+from PIL import Image
 
 from ... import media
 from ...chat.messages import Message, Part
@@ -45,14 +48,22 @@ def to_request(turn: Request, endpoint: Endpoint, sampling: Body) -> Body:
         request["seed"] = turn.seed % 2**31  # Some servers read a signed 32-bit number.
     if turn.needs_logprobs:
         request["logprobs"] = True
-    return _with_extra_body(request, endpoint)
+    return {name: value for name, value in {**request, **endpoint.extra_body}.items() if value is not None}
 
 
-def plain_request(endpoint: Endpoint) -> Body:
-    """A cheap request that any working server answers."""
-    messages = [{"role": "user", "content": "Hello."}]
-    request = {"model": endpoint.model, "messages": messages, endpoint.token_cap_field: _PROBE_TOKENS}
-    return _with_extra_body(request, endpoint)
+def with_plain_prompt(request: Body, kinds: Iterable[str]) -> Body:
+    """The same settings with a prompt that any working server answers: a greeting, and a blank medium of each kind."""
+    blanks = {
+        "image": Image.new("RGB", (224, 224), "gray"),
+        "audio": {"array": np.zeros(16000), "sampling_rate": 16000},
+    }
+    parts = [*({"type": kind, kind: blanks[kind]} for kind in kinds), {"type": "text", "text": "Say hello."}]
+    return request | {"messages": [_to_message({"role": "user", "content": parts})]}
+
+
+def with_other_cap_field(request: Body) -> Body:
+    other_names = {"max_completion_tokens": "max_tokens", "max_tokens": "max_completion_tokens"}
+    return {other_names.get(name, name): value for name, value in request.items()}
 
 
 def without_media(request: Body, kind: str, endpoint: Endpoint) -> Body:
@@ -65,10 +76,6 @@ def without_media(request: Body, kind: str, endpoint: Endpoint) -> Body:
 
     messages = [message | {"content": strip(message["content"])} for message in request["messages"]]
     return request | {"messages": messages, endpoint.token_cap_field: _PROBE_TOKENS}
-
-
-def _with_extra_body(request: Body, endpoint: Endpoint) -> Body:
-    return {name: value for name, value in {**request, **endpoint.extra_body}.items() if value is not None}
 
 
 def _to_message(message: Message) -> Message:

@@ -15,8 +15,8 @@ from ...chat.messages import media_parts
 from ...errors import InputError, blaming_input
 from ...runs.journal import ReplyCache
 from ..requests import Completion, Request
-from . import Endpoint, EndpointError, EndpointFatalError, EndpointInternalError, EndpointRowError, read_api_key
-from .bodies import Body, plain_request, sampling_fields, to_request, without_media
+from . import Endpoint, EndpointError, EndpointFatalError, EndpointRowError, UnclearRefusal, read_api_key
+from .bodies import Body, sampling_fields, to_request, with_other_cap_field, with_plain_prompt, without_media
 from .responses import Response, is_out_of_credit, to_completion, to_response
 
 logger = logging.get_logger(__name__)
@@ -39,6 +39,7 @@ class EndpointClient:
             self._cache = ReplyCache(folder)
         self._reads_media: dict[str, bool] = {}
         self._probe_lock = threading.Lock()
+        self._ignores_cap_field = False
         self._openai = openai.OpenAI(
             base_url=endpoint.url,
             api_key=self._key or "none",  # Given no key, it would look for one itself.
@@ -61,13 +62,6 @@ class EndpointClient:
         except EndpointError as error:
             raise type(error)(error.reason, turn.row_name) from None
 
-    def answers_a_plain_prompt(self) -> bool:
-        try:
-            self._send(plain_request(self._endpoint))
-        except EndpointError:
-            return False
-        return True
-
     def _drop_other_accounts(self, request: httpx2.Request) -> None:
         """The `openai` client adds headers from `OPENAI_*` variables, keys included, whatever the server."""
         if self._endpoint.api_key_variable != "OPENAI_API_KEY":
@@ -81,12 +75,18 @@ class EndpointClient:
         except InputError as error:  # A file is damaged inside, or has changed since it was checked.
             raise EndpointRowError(str(error)) from None
         key = self._cache_key(request) if self._cache else ""
-        if self._cache and (stored := self._cache.get(key)):
-            return to_completion(Response.model_validate(stored), turn)
-        response = self._send(request)
+        stored = self._cache.get(key) if self._cache else None
+        # An earlier release may have stored a reply that ran past the limit.
+        if stored and not (response := Response.model_validate(stored)).exceeds(turn.max_new_tokens):
+            return to_completion(response, turn)
+        kinds = sorted({part["type"] for part in media_parts(turn.messages)})
+        try:
+            response = self._send_capped(request, turn.max_new_tokens)
+        except UnclearRefusal as refusal:
+            raise self._classify(refusal, with_plain_prompt(request, kinds)) from None
         completion = to_completion(response, turn)
         if self._endpoint.verify_media:
-            for kind in sorted({part["type"] for part in media_parts(turn.messages)}):
+            for kind in kinds:
                 self._verify_media(kind, request, response)
         if self._cache:
             self._cache.put(key, response.model_dump(exclude_none=True))
@@ -97,8 +97,36 @@ class EndpointClient:
         content = json.dumps([self._endpoint.url.rstrip("/"), request], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()
 
+    def _send_capped(self, request: Body, max_new_tokens: int) -> Response:
+        """Servers know the limit by one name or the other, and some ignore the one that they do not know."""
+        had_switched = self._ignores_cap_field
+        response = self._send(request)
+        if response.exceeds(max_new_tokens) and not had_switched:
+            self._ignores_cap_field = True
+            response = self._send(request)
+        if response.exceeds(max_new_tokens):
+            raise EndpointFatalError(
+                f"the endpoint wrote {response.completion_tokens:,} tokens under a limit of {max_new_tokens:,}, sent "
+                "as `max_completion_tokens` and as `max_tokens`. Raise the limit, or put the server's own field for it "
+                "in `extra_body`."
+            )
+        return response
+
+    def _classify(self, refusal: UnclearRefusal, plain_request: Body) -> EndpointError:
+        """A refusal is the row's own only if the server answers another prompt. Its wording is no safe guide."""
+        try:
+            self._send(plain_request)
+        except UnclearRefusal as error:
+            return EndpointFatalError(f"{error.reason} It refuses a plain prompt too, so every row would fail.")
+        except EndpointFatalError as error:
+            return error
+        except EndpointRowError:  # The model was reached, whatever it made of the greeting.
+            pass
+        return EndpointRowError(refusal.reason)
+
     def _send(self, request: Body) -> Response:
         url = self._endpoint.url
+        request = with_other_cap_field(request) if self._ignores_cap_field else request
         try:
             received = self._openai.post("/chat/completions", body=request, cast_to=httpx2.Response)
         except openai.APIStatusError as error:
@@ -123,7 +151,7 @@ class EndpointClient:
 
     def _seems_to_read(self, kind: str, request: Body, prompt_tokens: int | None) -> bool:
         # A refused probe is no reason to discard paid replies.
-        with contextlib.suppress(EndpointRowError, EndpointInternalError):
+        with contextlib.suppress(EndpointRowError, UnclearRefusal):
             if prompt_tokens and (bare := self._send(without_media(request, kind, self._endpoint)).prompt_tokens):
                 return prompt_tokens > bare
         logger.warning_once(f"The endpoint gave no token count, so it may be ignoring the {kind} unnoticed.")
