@@ -17,11 +17,13 @@ def main() -> None:
     # Imported late, so that `--help` does not wait for PyTorch.
     from research_checkpoint.convert import convert
 
+    from transformers_vilamr.errors import InputError
+
     # Unwinding removes the unfinished output, which the default action would leave behind.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         report = convert(**vars(args))
-    except (ValueError, OSError) as error:
+    except (InputError, OSError) as error:
         sys.exit(f"Error: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from transformers import LlamaConfig, PreTrainedConfig, logging
 
 from transformers_vilamr import ViLaMRConfig, ViLaMRForConditionalGeneration, ViLaMRProcessor
+from transformers_vilamr.errors import InputError
 
 from .files import Name
 from .plan import EMBEDDINGS, Report, Weight, plan_weights
@@ -36,9 +37,9 @@ def convert(
     """Write a self-contained checkpoint to the new folder `output`. One of its shards is in memory at a time."""
     output = Path(output).resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise ValueError(f"'{output}' exists already. Remove it, or choose another --output.")
+        raise InputError(f"'{output}' exists already. Remove it, or choose another --output.")
     if output.is_mount():  # Such as a container's volume. The finished folder could not be renamed to it.
-        raise ValueError(f"'{output}' is a mount point. Give --output a new folder inside it.")
+        raise InputError(f"'{output}' is a mount point. Give --output a new folder inside it.")
 
     release = open_release(checkpoint, language_model)
     vit, convnext = VisionTower(vision_tower, release.config), find_conv_tower(conv_tower)
@@ -54,9 +55,9 @@ def convert(
         num_prefix_tokens=release.config["mm_num_register_tokens"],
         image_token_id=tokenizer.convert_tokens_to_ids(IMAGE_TOKEN),
         source_models={
-            "language_model": os.fspath(language_model or Path(release.config.get("_name_or_path", "llama")).name),
-            "vision_tower": vit.repository.name,
-            "conv_tower": convnext.name,
+            "language_model": _public_name(language_model or Path(release.config.get("_name_or_path", "llama")).name),
+            "vision_tower": _public_name(vit.repository.name),
+            "conv_tower": _public_name(convnext.name),
         },
     )
     processor = ViLaMRProcessor(
@@ -75,6 +76,11 @@ def convert(
         _write_json(folder / "conversion_report.json", report)
         _write_shards(folder, weights, max_shard_size)
     return report
+
+
+def _public_name(name: Name) -> str:
+    """A Hub id as it is, but only the last part of a folder's path, since the converted model may be published."""
+    return Path(name).resolve().name if Path(name).is_dir() else os.fspath(name)
 
 
 def _text_config(fork_config: dict[str, Any]) -> LlamaConfig:

@@ -13,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 from transformers.modeling_utils import str_to_torch_dtype
 from transformers.utils import cached_file
 
+from transformers_vilamr.errors import InputError
+
 Name = str | os.PathLike[str]
 
 MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -45,7 +47,7 @@ class Repository:
         self.name = os.fspath(name)
         self.role = role
         if not (Path(name).is_dir() or _HUB_ID.fullmatch(self.name)):
-            raise ValueError(f"{self} is neither a folder nor a Hub id. Check the path.")
+            raise InputError(f"{self} is neither a folder nor a Hub id. Check the path.")
 
     def __str__(self) -> str:
         return f"The {self.role} '{self.name}'"
@@ -58,14 +60,14 @@ class Repository:
         if path := self.find(filename):
             return path
         if Path(self.name).is_dir():
-            raise ValueError(f"{self} has no {filename}. Check that it is the right folder, and complete.")
-        raise ValueError(f"{self} is no folder, and the Hub gave no {filename} for it. Check the name and the network.")
+            raise InputError(f"{self} has no {filename}. Check that it is the right folder, and complete.")
+        raise InputError(f"{self} is no folder, and the Hub gave no {filename} for it. Check the name and the network.")
 
     def read_json(self, filename: str) -> dict[str, Any]:
         try:
             return json.loads(self.require(filename).read_text())
         except json.JSONDecodeError as error:
-            raise ValueError(f"{self} has a damaged {filename} ({error}). Download it again.") from None
+            raise InputError(f"{self} has a damaged {filename} ({error}). Download it again.") from None
 
     def tensors(self, *filenames: str) -> list[StoredTensor]:
         """The tensors under the first of these names that exists, as one file or as shards. Empty if none does."""
@@ -80,7 +82,7 @@ class Repository:
     def require_tensors(self, *filenames: str) -> list[StoredTensor]:
         if tensors := self.tensors(*filenames):
             return tensors
-        raise ValueError(f"{self} has no weights ({' or '.join(filenames)}). Check that it is complete.")
+        raise InputError(f"{self} has no weights ({' or '.join(filenames)}). Check that it is complete.")
 
 
 def _list_tensors(file: Path, source: str) -> list[StoredTensor]:
@@ -94,9 +96,9 @@ def _list_tensors(file: Path, source: str) -> list[StoredTensor]:
                 ]
         state = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
-        raise ValueError(f"{file} holds pickled objects, which could run code. Save its tensors alone.") from None
+        raise InputError(f"{file} holds pickled objects, which could run code. Save its tensors alone.") from None
     except (SafetensorError, RuntimeError, OSError) as error:
-        raise ValueError(f"{file} cannot be read ({error!s:.100}). If it is damaged, download it again.") from None
+        raise InputError(f"{file} cannot be read ({error!s:.100}). If it is damaged, download it again.") from None
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
-        raise ValueError(f"{file} is not a state dict. Save a plain dict from names to tensors.")
+        raise InputError(f"{file} is not a state dict. Save a plain dict from names to tensors.")
     return [StoredTensor(source, file, key, tuple(value.shape), value.dtype) for key, value in state.items()]

@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from transformers_vilamr import ViLaMRConfig, ViLaMRForConditionalGeneration
+from transformers_vilamr.errors import InputError
 
 from .files import StoredTensor
 from .keys import FORK_CONV_TOWER, FORK_VISION_TOWER, rename_key, split_lora_name, vit_layer, why_unused
@@ -69,10 +70,10 @@ def plan_weights(
         elif reason := why_unused(name, vision_tower.config.num_hidden_layers):
             record(tensor, "unused", reason)
         else:
-            raise ValueError(f"The {tensor.source} has an unknown tensor, {tensor.key}. {_remedy(name)}")
+            raise InputError(f"The {tensor.source} has an unknown tensor, {tensor.key}. {_remedy(name)}")
 
     if missing := [name for name in shapes if (name, None) not in chosen]:
-        raise ValueError(f"No tensor was found for {len(missing)} weights, such as {missing[0]}. {_remedy(missing[0])}")
+        raise InputError(f"No tensor was found for {len(missing)} weights, such as {missing[0]}. {_remedy(missing[0])}")
     weights = {}
     for name, shape in shapes.items():
         lora = {matrix: chosen[name, matrix] for matrix in "AB" if (name, matrix) in chosen}
@@ -103,7 +104,7 @@ def _named_tensors(
     # The feature layer counts from the end, so a wrong depth would pick another layer with every shape still right.
     depth = len({vit_layer(name) for name, _ in named} - {None})
     if depth != vision_tower.depth:
-        raise ValueError(
+        raise InputError(
             f"{vision_tower.repository} has {vision_tower.depth} layers, but the weights have {depth}. "
             "Give the CLIP that the checkpoint was trained on with --vision-tower."
         )
@@ -117,13 +118,13 @@ def _check_shapes(name: str, weight: Weight, stored_vocab_size: int) -> None:
     }
     expected, stored = stored_shapes.get(name, weight.shape), weight.stored
     if stored.shape != expected:
-        raise ValueError(f"The {stored.source}'s {stored.key} is {stored.shape}, not {expected}. {_remedy(name)}")
+        raise InputError(f"The {stored.source}'s {stored.key} is {stored.shape}, not {expected}. {_remedy(name)}")
     if not stored.dtype.is_floating_point or stored.dtype.itemsize < 2:
-        raise ValueError(f"The {stored.source}'s {stored.key} is quantised. Convert the unquantised weights.")
+        raise InputError(f"The {stored.source}'s {stored.key} is quantised. Convert the unquantised weights.")
     if weight.lora:
         down, up = (weight.lora[matrix].shape if matrix in weight.lora else () for matrix in "AB")
         if not (len(down) == len(up) == 2 and down[0] == up[1] and (up[0], down[1]) == expected):
-            raise ValueError(
+            raise InputError(
                 f"The adapter's matrices for {name} are A {down} and B {up}, which do not make {expected}. "
                 "Check that the adapter is complete."
             )

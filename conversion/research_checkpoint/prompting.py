@@ -5,6 +5,7 @@ from pathlib import Path
 from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, PreTrainedTokenizerBase
 
 from transformers_vilamr import Prompts
+from transformers_vilamr.errors import InputError
 
 from .files import Repository
 
@@ -33,7 +34,7 @@ def load_tokenizer(repositories: list[Repository], text_config: LlamaConfig) -> 
     source.require("tokenizer_config.json")
     # Without its vocabulary file, a tokenizer loads all the same and knows three tokens.
     if not (source.find("tokenizer.json") or source.find("tokenizer.model")):
-        raise ValueError(f"{source} has no tokenizer.json or tokenizer.model. Copy it from the base language model.")
+        raise InputError(f"{source} has no tokenizer.json or tokenizer.model. Copy it from the base language model.")
     tokenizer = AutoTokenizer.from_pretrained(
         source.name,
         config=text_config,  # Transformers cannot read the fork's own config.
@@ -42,7 +43,7 @@ def load_tokenizer(repositories: list[Repository], text_config: LlamaConfig) -> 
         clean_up_tokenization_spaces=False,
     )
     if len(tokenizer) > text_config.vocab_size:
-        raise ValueError(
+        raise InputError(
             f"{source} has a tokenizer of {len(tokenizer)} tokens, but the model was trained with "
             f"{text_config.vocab_size}. Use the language model that it was trained on."
         )
@@ -57,7 +58,7 @@ def _family(tokenizer: PreTrainedTokenizerBase, source: Repository) -> str:
         return "llama3"
     if tokenizer.eos_token == "</s>" and tokenizer.tokenize("A")[0].startswith("▁"):
         return "vicuna"
-    raise ValueError(f"{source} has the tokenizer of neither Vicuna nor Llama 3. Only those two convert.")
+    raise InputError(f"{source} has the tokenizer of neither Vicuna nor Llama 3. Only those two convert.")
 
 
 def build_generation_config(tokenizer: PreTrainedTokenizerBase, text_config: LlamaConfig) -> GenerationConfig:

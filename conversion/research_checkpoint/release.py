@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
+from transformers_vilamr.errors import InputError
+
 from .files import MODEL_WEIGHTS, Name, Repository, StoredTensor
 
 # The settings of the fork that ViLaMR implements, each with the value that the fork assumes if it is absent.
@@ -44,7 +46,7 @@ def open_release(name: Name, language_model: Name | None) -> Release:
     checkpoint = Repository(name, "checkpoint")
     is_adapter = checkpoint.find("adapter_config.json") is not None
     if is_adapter and not checkpoint.find("non_lora_trainables.bin"):
-        raise ValueError(
+        raise InputError(
             f"{checkpoint} is a LoRA adapter without non_lora_trainables.bin, which holds its trained connector. "
             "The fork writes that file only when a run ends: convert the final folder, not a checkpoint-N."
         )
@@ -54,16 +56,16 @@ def open_release(name: Name, language_model: Name | None) -> Release:
 
     if model_tensors:
         if is_adapter:
-            raise ValueError(f"{checkpoint} holds both a full model and an adapter. Move one of them elsewhere.")
+            raise InputError(f"{checkpoint} holds both a full model and an adapter. Move one of them elsewhere.")
         if language_model is not None:
-            raise ValueError(f"{checkpoint} holds its own language model. Leave out --language-model.")
+            raise InputError(f"{checkpoint} holds its own language model. Leave out --language-model.")
         return Release(config, [checkpoint], model_tensors, [], stage1)
 
     if not (is_adapter or stage1):
-        raise ValueError(f"{checkpoint} has no model weights, mm_projector.bin or adapter. Check that it is complete.")
+        raise InputError(f"{checkpoint} has no model weights, mm_projector.bin or adapter. Check that it is complete.")
     if language_model is None:
         kind = "a LoRA adapter" if is_adapter else "a Stage I connector"
-        raise ValueError(
+        raise InputError(
             f"{checkpoint} is {kind}, and needs the model that it was trained on "
             f"('{config.get('_name_or_path', 'not named')}'). Give its folder or Hub id with --language-model."
         )
@@ -81,15 +83,15 @@ def open_release(name: Name, language_model: Name | None) -> Release:
 def _read_config(checkpoint: Repository) -> dict[str, Any]:
     config = checkpoint.read_json("config.json")
     if config.get("model_type") == "vilamr":
-        raise ValueError(f"{checkpoint} is converted already. Load it with `AutoModel.from_pretrained`.")
+        raise InputError(f"{checkpoint} is converted already. Load it with `AutoModel.from_pretrained`.")
     for setting, (supported, default) in _SUPPORTED.items():
         if config.setdefault(setting, default) not in supported:
-            raise ValueError(
+            raise InputError(
                 f"{checkpoint} has {setting}={config[setting]!r}, but only a ViLaMR with "
                 f"{' or '.join(map(repr, supported))} converts."
             )
     if missing := [setting for setting in _REQUIRED if setting not in config]:
-        raise ValueError(f"{checkpoint} lacks `{missing[0]}` in its config.json. Restore the file that the fork wrote.")
+        raise InputError(f"{checkpoint} lacks `{missing[0]}` in its config.json. Restore the file that the fork wrote.")
     return config
 
 
@@ -97,7 +99,7 @@ def _read_lora_scale(checkpoint: Repository) -> float:
     config = checkpoint.read_json("adapter_config.json")
     variants = [option for option in _LORA_VARIANTS if config.get(option)]
     if variants or config.get("peft_type") != "LORA":
-        raise ValueError(
+        raise InputError(
             f"{checkpoint} uses {variants[0] if variants else config.get('peft_type')}, but only plain LoRA converts. "
             "Merge the adapter in the fork, and convert the result."
         )

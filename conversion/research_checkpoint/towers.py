@@ -9,6 +9,7 @@ import timm
 from transformers import AutoImageProcessor, CLIPVisionConfig
 
 from transformers_vilamr import ViLaMRImageProcessor
+from transformers_vilamr.errors import InputError
 
 from .files import MODEL_WEIGHTS, Name, Repository, StoredTensor
 
@@ -24,14 +25,14 @@ class VisionTower:
         try:
             self.repository = Repository(name or default, "vision tower")
             fields = self.repository.read_json("config.json")
-        except (ValueError, OSError) as error:
-            raise ValueError(f"{error} --vision-tower takes the folder or Hub id of the CLIP.") from None
+        except (InputError, OSError) as error:
+            raise InputError(f"{error} --vision-tower takes the folder or Hub id of the CLIP.") from None
         if fields.get("model_type") not in ("clip", "clip_vision_model"):
-            raise ValueError(f"{self.repository} is not a CLIP. Give '{named}' with --vision-tower.")
+            raise InputError(f"{self.repository} is not a CLIP. Give '{named}' with --vision-tower.")
 
         self.config = CLIPVisionConfig.from_pretrained(self.repository.name)
         if self.config.hidden_size != fork_config["mm_hidden_size"]:
-            raise ValueError(
+            raise InputError(
                 f"{self.repository} is {self.config.hidden_size} wide, but the checkpoint was trained on one that is "
                 f"{fork_config['mm_hidden_size']} wide. Give that one with --vision-tower."
             )
@@ -39,7 +40,7 @@ class VisionTower:
         layer = fork_config["mm_vision_select_layer"]
         self.config.num_hidden_layers = layer if layer >= 0 else self.depth + 1 + layer
         if not 1 <= self.config.num_hidden_layers <= self.depth:
-            raise ValueError(f"{self.repository} has no layer {layer} to take features from. Check --vision-tower.")
+            raise InputError(f"{self.repository} has no layer {layer} to take features from. Check --vision-tower.")
 
     def image_processor(self, aspect_ratio: str) -> ViLaMRImageProcessor:
         clip = AutoImageProcessor.from_pretrained(self.repository.name, trust_remote_code=False)
@@ -64,7 +65,7 @@ class ConvTower:
 
     def tensors(self) -> list[StoredTensor]:
         if self.name == self.architecture and not Path(self.name).is_dir():
-            raise ValueError(
+            raise InputError(
                 f"The checkpoint holds no conv tower, and '{self.name}' names only an architecture. "
                 f"Give --conv-tower a folder, or a name with its weights' tag such as '{PAPER_CONV_TOWER}'."
             )
@@ -78,7 +79,7 @@ def find_conv_tower(name: Name | None) -> ConvTower:
     if Path(name).is_dir() or not timm.is_model(architecture):
         fields = Repository(name, "conv tower").read_json("config.json")
         if not timm.is_model(fields.get("architecture", "")):
-            raise ValueError(f"The conv tower '{name}' is not a timm model. Give a timm ConvNeXt with --conv-tower.")
+            raise InputError(f"The conv tower '{name}' is not a timm model. Give a timm ConvNeXt with --conv-tower.")
         model_args = {key: value for key, value in (fields.get("model_args") or {}).items() if key != "num_classes"}
         return ConvTower(name, fields["architecture"], model_args or None)
     return ConvTower(f"timm/{architecture}.{tag}" if tag else architecture, architecture)

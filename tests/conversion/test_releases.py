@@ -27,6 +27,7 @@ from tests.conversion.fork import (
     without,
     writable_copy,
 )
+from transformers_vilamr.errors import InputError
 
 SCRIPT = Path(__file__).parents[2] / "conversion" / "convert_research_checkpoint.py"
 VIT_QUERY = "encoder.layers.0.self_attn.q_proj.weight"
@@ -166,7 +167,7 @@ def test_a_faulty_adapter_is_refused(vicuna, fault, message):
     elif fault == "renamed":
         matrices[key.replace("down_proj", "down")] = matrices.pop(key)
     save_file(matrices, adapter / "adapter_model.safetensors")
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         vicuna.convert(adapter, language_model=vicuna.base_model(), **vicuna.tower_releases())
     assert not vicuna.output.exists()
 
@@ -175,6 +176,12 @@ def test_the_folders_name_changes_nothing(vicuna):
     for name in ("x", "my-lora-mpt"):
         vicuna.convert(writable_copy(vicuna.checkpoint, vicuna.scratch / name), vicuna.output / name)
     assert file_contents(vicuna.output / "x") == file_contents(vicuna.output / "my-lora-mpt")
+
+
+def test_the_output_holds_no_local_path(vicuna):
+    vicuna.convert(vicuna.folder / "stage1", language_model=vicuna.base_model(), **vicuna.tower_releases())
+    private = str(vicuna.scratch.parent).encode()
+    assert [name for name, content in file_contents(vicuna.output).items() if private in content] == []
 
 
 def test_a_model_trained_on_crops_gets_crops(vicuna):
@@ -209,7 +216,7 @@ def test_tied_embeddings_and_no_prefix(vicuna):
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused(vicuna, added, removed, config, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         vicuna.convert(vicuna.full_model(without(vicuna.weights, *removed) | added, **config))
     assert not vicuna.output.exists()
 
@@ -218,21 +225,21 @@ def test_a_checkpoint_that_does_not_fit_is_refused(vicuna, added, removed, confi
 def test_a_clip_of_another_depth_is_refused(vicuna, depth):
     clip = writable_copy(vicuna.folder / "clip", vicuna.scratch / "clip")
     edit_json(clip / "config.json", num_hidden_layers=depth)
-    with pytest.raises(ValueError, match=f"has {depth} layers, but the weights have 3"):
+    with pytest.raises(InputError, match=f"has {depth} layers, but the weights have 3"):
         vicuna.convert(vision_tower=clip)
 
 
 def test_wrong_options_name_the_remedy(vicuna, monkeypatch):
-    with pytest.raises(ValueError, match=r"vicuna-13b-v1\.5.*--language-model"):
+    with pytest.raises(InputError, match=r"vicuna-13b-v1\.5.*--language-model"):
         vicuna.convert(vicuna.folder / "stage1")
-    with pytest.raises(ValueError, match="Leave out --language-model"):
+    with pytest.raises(InputError, match="Leave out --language-model"):
         vicuna.convert(language_model=vicuna.checkpoint)
-    with pytest.raises(ValueError, match="--conv-tower is the ConvNeXt"):
+    with pytest.raises(InputError, match="--conv-tower is the ConvNeXt"):
         vicuna.convert(conv_tower="test_convnext2")
-    with pytest.raises(ValueError, match="neither a folder nor a Hub id"):
+    with pytest.raises(InputError, match="neither a folder nor a Hub id"):
         vicuna.convert(vicuna.scratch / "absent")
     monkeypatch.setattr(Path, "is_mount", lambda path: path == vicuna.output.resolve())
-    with pytest.raises(ValueError, match="a new folder inside it"):
+    with pytest.raises(InputError, match="a new folder inside it"):
         vicuna.convert()
 
 
@@ -249,14 +256,14 @@ def test_an_incomplete_download_is_refused(vicuna, filename, truncated, message)
     checkpoint = writable_copy(vicuna.checkpoint, vicuna.scratch / "partial", ignore=[filename])
     if truncated:
         (checkpoint / filename).write_bytes((vicuna.checkpoint / filename).read_bytes()[:-100])
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         vicuna.convert(checkpoint)
 
 
 def test_pickled_objects_are_not_loaded(vicuna):
     stage1 = writable_copy(vicuna.folder / "stage1", vicuna.scratch / "stage1")
     torch.save({"model.mm_projector.gate.weight": Path("not a tensor")}, stage1 / "mm_projector.bin")
-    with pytest.raises(ValueError, match="pickled objects"):
+    with pytest.raises(InputError, match="pickled objects"):
         vicuna.convert(stage1, language_model=vicuna.checkpoint)
 
 

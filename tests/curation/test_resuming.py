@@ -154,7 +154,7 @@ def test_a_retry_says_what_was_wrong_and_skips_the_response_cache(run, server, t
 
 
 def test_rows_share_one_description_and_its_failure(run, server):
-    server.respond = script({"describe": failure(400)})
+    server.respond = script({"describe": failure(400, code="content_filter")})
     assert run(rows(20, images=1), steps="describe").failed == 20 and server.calls() == ["describe"]
     server.respond = script()
     assert run(rows(20, images=1), steps="describe").kept == 20 and server.calls() == ["describe"]

@@ -2,7 +2,7 @@
 
 import re
 
-from ..chat.answers import comparable, extract_choice
+from ..chat.answers import comparable, extract_choice, read_reference
 from ..chat.thoughts import split_thoughts
 from ..data.record import LETTERS, Record
 from .task_types import MEANINGS
@@ -64,7 +64,7 @@ def read_task_type(text: str) -> str:
 def _is_right(reasoning: str, stated: str, record: Record) -> bool:
     answer, choices = record["answer"] or "", record["choices"]
     if not choices:
-        return comparable(stated) in map(comparable, [answer, *record["accepted"]])
+        return comparable(stated) in {comparable(read_reference(text)) for text in (answer, *record["accepted"])}
     if (letter := extract_choice(f"Answer: {stated}", choices)) is None:
         raise InvalidReply("its answer must be the letter of one option")
     # Reasoning that concludes otherwise is wrong, whatever its last line says. Sources do repeat an option's text.

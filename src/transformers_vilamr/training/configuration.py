@@ -73,7 +73,7 @@ class ViLaMRTrainingConfig(SFTConfig):
     )
     eval_metric: str = field(
         default="exact",
-        metadata={"help": "Scores open answers in evaluation: exact, numeric[:TOLERANCE], f1 or FILE.py:FUNCTION."},
+        metadata={"help": "Scores open answers: exact, numeric[:TOLERANCE], math, f1 or FILE.py:FUNCTION."},
     )
 
     learning_rate: float | None = field(
