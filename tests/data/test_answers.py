@@ -229,6 +229,7 @@ def test_released_replies_give_the_published_accuracy(shared_data, name, accurac
         (r"\boxed{2}. This answer is right.", True, "2"),
         (r"So \boxed{3}. I put it in \boxed{}.", True, "3"),
         (r"\boxed{2} or \boxed{3}", True, "2 or 3"),
+        (r"\boxed{3}, \boxed{3}", True, "3"),
         ("<answer>3</answer> Hope this helps.", False, "3"),
         ("<answer>The answer is cat</answer>", False, "cat"),
         ("Answer: 3\nExplanation: one and two.", True, "3"),

@@ -22,6 +22,7 @@ _CUE = re.compile(
 _BRACES = re.compile(r"(\\boxed ?\{|\\[\\{}]|[{}])")
 # A box or a tag is rewritten as a label, and this character marks where it closed. Python counts it as white space.
 _CLOSED = "\x1e"
+_REPEATED_BOX = re.compile(rf"(\nAnswer: [^{_CLOSED}\n]{{1,200}}{_CLOSED}\n)[ $,]{{0,8}}(?=\1)")
 _JOINED_BOXES = re.compile(rf"{_CLOSED}\n[ $\\()]{{0,6}},? ?(or|and|,)[ $\\()]{{0,6}}\nAnswer: ")
 # "Answer" in other widely used languages.
 _OTHER_WORDS = ("答案", "答え", "정답", "antwort", "respuesta", "resposta", "risposta", "réponse", "ответ")
@@ -167,7 +168,7 @@ def _with_labels(text: str) -> str:
                 is_empty = position == opening + 2 and not pieces[opening + 1].strip()
                 pieces[opening], pieces[position] = ("", "") if is_empty else ("\nAnswer: ", f"{_CLOSED}\n")
         # Two boxes side by side are one answer, or "\boxed{2} or \boxed{3}" would be read as 3.
-        text = _JOINED_BOXES.sub(r" \1 ", "".join(pieces))
+        text = _JOINED_BOXES.sub(r" \1 ", _REPEATED_BOX.sub("", "".join(pieces)))
     if any(map(text.lower().__contains__, _OTHER_WORDS)):  # This test is much faster than the patterns.
         text = _OTHER_CUE.sub(" answer is ", _OTHER_LABEL.sub(" Answer: ", text))
     return text.replace("<answer>", "\nAnswer: ").replace("</answer>", f"{_CLOSED}\n")

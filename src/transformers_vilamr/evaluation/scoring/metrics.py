@@ -9,7 +9,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable
-from decimal import Decimal
+from decimal import Context, Decimal
 
 from ...chat.answers import clean_answer, comparable
 from ...errors import InputError
@@ -19,7 +19,7 @@ from .mathematics import MathComparer
 # Takes the answer and one reference. Gives a score from 0 to 1, or None if it cannot read the answer.
 Metric = Callable[[str, str], float | None]
 
-_DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:e[+-]?\d{1,4}(?!\d))?"
+_DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:e[+-]?\d+)?"
 # A digit after a letter or a caret belongs to a name or a unit, as in cm^2.
 _NUMBER = re.compile(rf"(?<![a-z\d^])(?<!\^{{)(?<!\d\.)(-?{_DECIMAL})(?: ?/ ?({_DECIMAL}))?", re.ASCII)
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}")
@@ -103,13 +103,19 @@ def math_match(answer: str, reference: str, *, comparer: MathComparer) -> float 
         return 1.0
     if not (_MATH_SIGN.search(given) and _MATH_SIGN.search(expected)) and read_number(reference) is None:
         return 0.0
-    # The library would drop such words as units, or multiply their letters.
-    if len(answer) > _LONGEST_EXPRESSION or set(_QUALIFIER.findall(given)) - set(_QUALIFIER.findall(expected)):
+    # The library would drop words such as "million" as units.
+    qualifiers, expected_qualifiers = (set(_QUALIFIER.findall(text)) for text in (given, expected))
+    if len(answer) > _LONGEST_EXPRESSION or qualifiers - expected_qualifiers:
         return None
+    if qualifiers != expected_qualifiers:
+        return 0.0
     expressions = [_as_latex(text) for text in (answer, reference)]
     # The library rounds to six decimals, which would make all very small numbers equal.
     if all(_BARE_NUMBER.fullmatch(expression) for expression in expressions):
-        return float(len({Decimal(expression.replace(",", "")) for expression in expressions}) == 1)
+        first, second = (Decimal(expression.replace(",", ""), Context(traps=[])) for expression in expressions)
+        return float(first == second)
+    if all(number is not None and abs(number) < 1e-3 for number in map(read_number, expressions)):
+        return numeric_match(*expressions, relative=1e-5)
     verdict = comparer.are_equal(*expressions)
     return None if verdict is None else float(verdict)
 
