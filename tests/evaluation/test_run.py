@@ -17,6 +17,7 @@ from transformers_vilamr.building.named_model import load_pretrained
 from transformers_vilamr.evaluation.api import evaluate, score
 from transformers_vilamr.evaluation.judge.verdicts import Judge
 from transformers_vilamr.evaluation.processes import Processes
+from transformers_vilamr.evaluation.task import SHORT_ANSWER
 from transformers_vilamr.generation.identity import model_settings
 from transformers_vilamr.runs.journal import append_entry, read_journal
 
@@ -56,7 +57,7 @@ def saved_ids(path):
 
 
 def test_replies_are_those_of_generate_and_score_agrees(assembled, rows, tmp_path):
-    replies = vilamr.generate(*assembled, rows, "cod", **LIMITS)
+    replies = vilamr.generate(*assembled, rows, "cod", prompts=vilamr.Prompts(described_open=SHORT_ANSWER), **LIMITS)
     rows[:4] = [row | {"answer": reply.answer} for row, reply in zip(rows[:4], replies, strict=False)]
     run = evaluate(*assembled, rows, "cod", output_dir=tmp_path / "run", **LIMITS)
     assert [(row.prediction.text, row.prediction.description, row.answer) for row in run.rows] == [
@@ -172,7 +173,7 @@ def test_a_refused_row_is_counted_and_retried_and_no_key_is_saved(server, rows, 
     monkeypatch.setenv("VILAMR_API_KEY", "sk-secret-1")
     endpoint = dataclasses.replace(server.endpoint, extra_body={"token": "sk-secret-2"})
     refusal = failure(400, "Filtered for sk-secret-1.", code="content_filter")
-    server.respond = lambda request: refusal if last_text(request) == "What is red?" else completion("red")
+    server.respond = lambda request: refusal if "What is red?" in last_text(request) else completion("red")
     with pytest.raises(ValueError, match="api_key"):
         evaluate(endpoint, None, rows, "direct", output_dir=tmp_path / "run", api_key="sk-secret-3")
     scores = evaluate(endpoint, None, rows, "direct", output_dir=tmp_path / "run").scores

@@ -57,6 +57,11 @@ class Prompts:
         tokenizer = getattr(processor, "tokenizer", None)
         return cls(**tokenizer.init_kwargs.get(_TOKENIZER_KEY, {})) if tokenizer is not None else cls()
 
+    @staticmethod
+    def are_stored_in(processor: ProcessorMixin | None) -> bool:
+        """Whether the model has prompts of its own, as a tuned or a converted one does."""
+        return _TOKENIZER_KEY in getattr(getattr(processor, "tokenizer", None), "init_kwargs", {})
+
     def store_in(self, processor: ProcessorMixin) -> None:
         """Make these the processor's prompts. `save_pretrained` keeps them."""
         store_thinking(processor, choose_thinking(processor, None))

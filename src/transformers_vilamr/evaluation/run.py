@@ -29,7 +29,7 @@ from .folder import REPORT, EvaluationFolder, strategy_folders, summary_of
 from .processes import Processes
 from .report import write_report
 from .results import Comparison, Prediction, ScoredRun
-from .task import Task
+from .task import SHORT_ANSWER, Task
 
 # What a model is shown, besides the media. Answers and tags can be corrected without generating again.
 _INPUT_FIELDS = ("id", "question", "context", "system", "instruction", "history", "choices", "description")
@@ -87,10 +87,7 @@ class Evaluation:
         prompts: Prompts | None = None,
         model_name: str | None = None,
     ) -> ScoredRun | Comparison:
-        if prompts is None:
-            prompts = Prompts.from_processor(processor)
-            if (closing := self.task.open_instruction) is not None:
-                prompts = dataclasses.replace(prompts, direct_open=closing, described_open=closing)
+        prompts = prompts or self.processes.on_main(lambda: self._default_prompts(processor))
         options: dict[str, Any] = self.options | {"prompts": prompts, "batch_size": self.batch_size}
         generate(model, processor, [], **options)  # A mistaken option must not be recorded.
         wording = {name: text for name, text in dataclasses.asdict(prompts).items() if name != "strategy"}
@@ -114,6 +111,24 @@ class Evaluation:
             comparison = compare(runs)
             self.processes.on_main(lambda: self._save_comparison(comparison))
             return comparison
+
+    def _default_prompts(self, processor: ProcessorMixin | None) -> Prompts:
+        """The model's own, with open questions closed as the user, the benchmark or the scoring asks."""
+        own = Prompts.from_processor(processor)
+
+        def closed_with(text: str | None) -> Prompts:
+            return own if text is None else dataclasses.replace(own, direct_open=text, described_open=text)
+
+        if self.task.open_instruction is not None or Prompts.are_stored_in(processor):
+            return closed_with(self.task.open_instruction)
+        # A run keeps the default that it began with, so that it can be resumed and scored anew with another metric.
+        [folder, *_] = strategy_folders(self.output_dir) or [EvaluationFolder(self.output_dir)]
+        if folder.predictions():
+            recorded = folder.read_manifest().get("prompts", {})
+            for prompts in map(closed_with, (None, "", SHORT_ANSWER)):
+                if all(recorded.get(name) == getattr(prompts, name) for name in ("direct_open", "described_open")):
+                    return prompts
+        return closed_with(self.task.suggested_instruction)
 
     def _read_inputs(self) -> Iterator[object]:
         for record in self._records:

@@ -28,6 +28,7 @@ from .scoring.rows import JUDGE, QUESTION_GROUP, score_answer, score_row, summar
 type Data = str | os.PathLike[str] | datasets.Dataset | Iterable[Mapping[str, Any]]
 
 _HIGHEST_MARK = 10
+SHORT_ANSWER = "Answer with only a number, a word or a short phrase."
 
 
 class Task:
@@ -39,6 +40,7 @@ class Task:
         questions: The records without their media, so that they fit in memory.
         open_instruction: What closes an open question that is answered without reasoning, under every strategy alike.
             Defaults to the benchmark's. None leaves it to the model's prompts.
+        suggested_instruction: The same for a model with no prompts of its own: what the scoring needs, if anything.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class Task:
         self._choose_metric(metric, open_rows, benchmarks)
         usual = {benchmark.open_instruction if benchmark else None for benchmark in benchmarks}
         self.open_instruction = usual.pop() if open_instruction is None and len(usual) == 1 else open_instruction
+        self.suggested_instruction = _instruction_for(open_rows, self.metric_name)
         if limit is not None:
             if limit < 1:
                 raise InputError("`limit` must be at least 1.")
@@ -137,6 +140,15 @@ class Task:
 def question_key(question: Mapping[str, Any]) -> object:
     """Rows with the same key count as one question, as the rotations of an MMBench question do."""
     return question["tags"].get(QUESTION_GROUP) or (question["id"],)
+
+
+def _instruction_for(open_rows: list[dict[str, Any]], metric_name: str) -> str | None:
+    if not open_rows:
+        return None
+    # These rows are for a judge, which may be added later. It would mark down a strategy that asks for one sentence.
+    if all(row["tags"].get("annotation") for row in open_rows):
+        return ""
+    return SHORT_ANSWER if metric_name.partition(":")[0] in ("exact", "numeric", "math") else None
 
 
 def _without_media(record: dict[str, Any]) -> dict[str, Any]:
