@@ -145,8 +145,8 @@ def load_metric(metric: str | Metric) -> Metric:
     if place == "numeric":
         if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?%?", name):
             raise InputError(f"'{name}' is not a tolerance. Write numeric:0.01, or numeric:5% for a relative one.")
-        tolerance = {"relative": float(name[:-1]) / 100} if name.endswith("%") else {"absolute": float(name)}
-        return functools.partial(numeric_match, **tolerance)
+        absolute, relative = (0.0, float(name[:-1]) / 100) if name.endswith("%") else (float(name), 0.0)
+        return functools.partial(numeric_match, absolute=absolute, relative=relative)
     if not place:
         names = ", ".join([*METRICS, "math", "numeric:0.01"])
         raise InputError(f"'{metric}' is not a metric. Choose {names} or FILE.py:FUNCTION.")
