@@ -57,7 +57,8 @@ def saved_ids(path):
 
 
 def test_replies_are_those_of_generate_and_score_agrees(assembled, rows, tmp_path):
-    replies = vilamr.generate(*assembled, rows, "cod", prompts=vilamr.Prompts(described_open=SHORT_ANSWER), **LIMITS)
+    prompts = vilamr.Prompts(direct_open=SHORT_ANSWER, described_open=SHORT_ANSWER)
+    replies = vilamr.generate(*assembled, rows, "cod", prompts=prompts, **LIMITS)
     rows[:4] = [row | {"answer": reply.answer} for row, reply in zip(rows[:4], replies, strict=False)]
     run = evaluate(*assembled, rows, "cod", output_dir=tmp_path / "run", **LIMITS)
     assert [(row.prediction.text, row.prediction.description, row.answer) for row in run.rows] == [
