@@ -67,6 +67,11 @@ def test_both_orders_are_averaged(server, judge, journal):
     assert speech.ratio_by_order == pytest.approx((100 * 5 / 10, 100 * 7 / 8))
 
 
+def test_the_judge_sees_the_thoughts_of_neither_answer(server, judge, journal):
+    judge_replies(judge, [record(0, answer="<think>Hm.</think>8 points")], ["<think>Well.</think>4 points"], journal)
+    assert {case_in(request)["answer_1"] for request in server.requests} == {"8 points", "4 points"}
+
+
 def test_mixed_is_the_mean_of_its_tasks_and_the_average_that_of_the_groups(judge, journal):
     tasks = [("Mixed", "a")] * 3 + [("Mixed", "b")] + [("Sound", "c")] * 2 + [("Sound", "d")]
     rows = [record(index, *task) for index, task in enumerate(tasks)]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import logging
 
 from ... import media
+from ...chat.thoughts import split_thoughts
 from ...errors import InputError, row_name
 from ...generation.backends import open_backend
 from ...generation.endpoint import Endpoint
@@ -104,7 +105,8 @@ def judge_replies(
     identity = model_settings(judge.model, judge.processor)
     cases: list[list[_Case]] = []
     for position, (record, text) in enumerate(zip(records, texts, strict=True)):
-        prompts = [_prompt(record, record["answer"], text), _prompt(record, text, record["answer"])]
+        reference, reply = split_thoughts(record["answer"]).reply, split_thoughts(text).reply
+        prompts = [_prompt(record, reference, reply), _prompt(record, reply, reference)]
         cases.append(
             [_Case(digest([identity, prompt]), row_name(position, record["id"]), prompt) for prompt in prompts]
         )
