@@ -13,6 +13,7 @@ from transformers.utils import PROCESSOR_NAME, find_adapter_config_file, has_fil
 
 from .. import registration  # noqa: F401 (The `vilamr` command has deferred it.)
 from ..errors import InputError, blaming_input, counted
+from ..model.adapter_base import check_base
 from ..runtime.devices import default_device, default_dtype
 
 Name = str | os.PathLike[str]
@@ -56,6 +57,7 @@ def load_model(name: Name, *, trainable: bool = False, **options: Any) -> PreTra
     revision = options.pop("revision", None)
     base_name, base_revision = find_base(name, revision)
     base = load_complete(AutoModelForMultimodalLM, base_name, revision=base_revision or "main", **options)
+    check_base(name, revision, base_name, base_revision, **options)
     # By default PEFT only warns when a key does not match, and the result is just the base. The adapter is read on the
     # CPU, so a `RuntimeError` here is about its keys or shapes.
     with loading(name), blaming_input(f"The adapter '{name}' does not fit its base", errors=_ADAPTER_ERRORS):

@@ -9,16 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils import CONFIG_NAME
 
 from ..errors import InputError
+from ..model.adapter_base import saved_weights_digest
 from ..model.configuration_vilamr import PIXEL_STATISTICS
+from ..runs.fingerprints import digest
 from ..runs.folder import RunFolder
 from .loading import BASE_FOLDER
-from .saving import explaining_write_errors
+from .saving import explaining_write_errors, flush
 
+BASE_DIGEST = "base model's weights_digest"
 _LAYOUT_FILE = "run_layout.json"
 # How the names start of the settings that may change when a run resumes. They decide where it runs, how fast, and what
 # it reports. The batch size is compared as the global one.
@@ -28,6 +31,9 @@ _WITHOUT_EFFECT = re.compile(
     "|dataloader_|dataset_num|ddp_|fsdp|deepspeed|accelerator_|parallelism_|torch_|.*liger|activation_|gradient_check"
     "|tf32|full_determinism|use_cache|feature_cache|pack_rows|pad_to|max_length|trust_|model_init|restore_callback"
 )
+_CHOOSING_THE_BEST = {"eval_metric", "eval_max_new_tokens"}
+# An adapter's base is compared by its weights.
+_ADAPTER_NOTES = {"base_model_name_or_path", "revision", "auto_mapping", "inference_mode", "peft_version"}
 
 
 def checkpoints(output_dir: str | Path) -> list[Path]:
@@ -71,12 +77,47 @@ def saving_checkpoint(checkpoint: Path, accelerator: Accelerator, is_writer: boo
             remove_checkpoint(checkpoint)
 
 
+def rotate_checkpoints(output_dir: str, layout: dict[str, Any], limit: int | None, kept: list[str | None]) -> None:
+    """Remove this run's oldest checkpoints, down to `limit`. The `kept` ones stay, and count towards it."""
+    if not limit or limit < 0:
+        return
+    names = {Path(path).name for path in kept if path}
+    others = [path for path in checkpoints(output_dir) if path.name not in names and is_of_run(path, layout)]
+    if surplus := others[max(limit - len(names), 0) :]:
+        for name in names:
+            flush(Path(output_dir, name))
+    for checkpoint in surplus:
+        remove_checkpoint(checkpoint)
+
+
 def run_layout(order: dict[str, Any], args: TrainingArguments) -> dict[str, Any]:
     """What a resumed run must share with its checkpoint: the rows' `order`, and each setting that is not harmless."""
     settings = {name: value for name, value in args.to_dict().items() if not _WITHOUT_EFFECT.match(name)}
+    if args.load_best_model_at_end:  # Then evaluation decides which weights are saved.
+        settings |= {name: value for name, value in args.to_dict().items() if name in _CHOOSING_THE_BEST}
     if args.lr_scheduler_type == "constant":  # Then no step depends on how many follow, so a run can be extended.
         del settings["max_steps"], settings["num_train_epochs"]
     return order | {name: value for name, value in settings.items() if name not in order}
+
+
+def model_layout(model: PreTrainedModel, processor: ProcessorMixin, output_dir: str) -> dict[str, Any]:
+    """The same for the model. Each setting has its own entry, so that one that a later release adds is passed over."""
+    adapter = model.active_peft_config.to_dict() if hasattr(model, "active_peft_config") else {}
+    quantization = json.loads(model.config.to_json_string(use_diff=False)).get("quantization_config") or {}
+    images = json.loads(processor.image_processor.to_json_string())
+    layout = {
+        "use_peft": bool(adapter),
+        "model's dtype": str(model.dtype).removeprefix("torch."),
+        "quantization": quantization,
+        "chat template_digest": digest([processor.chat_template]),
+    }
+    layout |= {name: value for name, value in adapter.items() if name not in _ADAPTER_NOTES}
+    layout |= {name: images.get(name) for name in processor.image_processor.valid_kwargs.__annotations__}
+    # A model in the output folder is the run's own, and changes as the run saves.
+    if (name := model.name_or_path) and not Path(name).resolve().is_relative_to(Path(output_dir).resolve()):
+        layout[BASE_DIGEST] = saved_weights_digest(name, adapter.get("revision"))
+    plain = {name: sorted(value) if isinstance(value, set) else value for name, value in layout.items()}
+    return json.loads(json.dumps(plain, default=str))
 
 
 def save_layout(checkpoint: Path, layout: dict[str, Any]) -> None:
@@ -110,6 +151,14 @@ def adopt_conv_input(checkpoint: Path, model: PreTrainedModel) -> bool:
         )
     model.config.update(dict.fromkeys(PIXEL_STATISTICS))
     model.base_model.conv_tower.statistics.clear()
+    return True
+
+
+def is_of_run(checkpoint: Path, layout: dict[str, Any]) -> bool:
+    try:
+        check_layout(checkpoint, layout)
+    except InputError:
+        return False
     return True
 
 

@@ -1,6 +1,7 @@
 """Writing a model folder so that an interruption never leaves half a model, or a mix of two."""
 
 import contextlib
+import os
 import shutil
 import traceback
 from collections.abc import Iterator
@@ -12,12 +13,13 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel, ProcessorMixin
 from transformers.utils import CHAT_TEMPLATE_FILE, CONFIG_NAME, PROCESSOR_NAME
 
+from ..model.adapter_base import BASE_RECORD, WEIGHT_FILES
 from .loading import Name
 
 # A folder loads as a model only while it has one of these.
 MODEL_CONFIGS = (ADAPTER_CONFIG_NAME, CONFIG_NAME)
 # An earlier model's files would be loaded in place of, or on top of, new ones that have other names.
-_WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "model-[0-9]*-of-*[0-9].safetensors")
+_WEIGHTS = ("adapter_model.safetensors", BASE_RECORD, *WEIGHT_FILES)
 _MODEL_FILES = (*MODEL_CONFIGS, *_WEIGHTS, "model.safetensors.index.json", PROCESSOR_NAME, CHAT_TEMPLATE_FILE)
 # The stages of a save inside a folder that exists. `Trainer` pushes nothing that starts with an underscore.
 _WRITING, _WRITTEN, _MOVING = "_writing", "_written", "_moving"
@@ -50,6 +52,8 @@ def staged(folder: Path) -> Iterator[Path]:
         with explaining_write_errors(folder):
             staging.mkdir(parents=True)
             yield staging
+            if any((folder / name).exists() for name in MODEL_CONFIGS):
+                flush(staging)
             staging.rename(folder if is_new else folder / _WRITTEN)
             shutil.rmtree(scratch, ignore_errors=True)
             finish_save(folder)
@@ -72,6 +76,13 @@ def finish_save(folder: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             path.replace(target)
         shutil.rmtree(moving)
+
+
+def flush(folder: Path) -> None:
+    """Wait until the files are on the disk, so that a power cut cannot take both them and what they replace."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("ab") as file:
+            os.fsync(file.fileno())
 
 
 def remove_model(folder: Path) -> None:

@@ -18,6 +18,7 @@ from transformers.processing_utils import Unpack
 from transformers.utils import TransformersKwargs, can_return_tuple, torch_compilable_check
 from transformers.utils.deprecation import deprecate_kwarg
 
+from .adapter_base import AdapterBaseMixin
 from .configuration_vilamr import ViLaMRConfig
 from .connector import ViLaMRConnector
 from .errors import InputError
@@ -26,7 +27,7 @@ from .remote_code import InstalledCodeMixin
 from .towers import ViLaMRConvTower, build_vision_tower, init_bare_conv_parameters
 
 
-class ViLaMRModelMixin(InstalledCodeMixin):
+class ViLaMRModelMixin(AdapterBaseMixin, InstalledCodeMixin):
     """What the paper's form and the grafts by subclass both add to `PreTrainedModel`."""
 
     def _init_weights(self, module: nn.Module) -> None:

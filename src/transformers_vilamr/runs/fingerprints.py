@@ -14,6 +14,8 @@ lazy import torch
 lazy from accelerate.utils import align_module_device
 lazy from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
+lazy from ..model.adapter_base import tensor_digest
+
 # What PEFT keeps outside the weights.
 _ADAPTER_STATE = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters")
 # The fields that `ViLaMRConfig` had in the first release. Never add to them.
@@ -49,7 +51,7 @@ def weights_digest(model: torch.nn.Module) -> str:
     """A digest of the weights of a model or of one of its parts, with the state of its adapters."""
     layers = [module for module in model.modules() if hasattr(module, "adapter_layer_names")]
     adapters = [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in layers]
-    return digest([*map(_tensor_digest, _weights(model)), adapters])
+    return digest([*map(tensor_digest, _weights(model)), adapters])
 
 
 def _weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
@@ -59,10 +61,6 @@ def _weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
             yield from module.parameters(recurse=False)
             buffers = module.named_buffers(recurse=False)
             yield from (buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set)
-
-
-def _tensor_digest(tensor: torch.Tensor) -> str:
-    return xxhash.xxh3_128_hexdigest(tensor.data.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
 
 
 def _used_fields(model: PreTrainedModel) -> dict[str, Any]:

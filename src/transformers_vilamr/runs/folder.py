@@ -16,6 +16,24 @@ FORMAT_VERSION = 1
 _LOCK = "_lock"  # `Trainer` pushes nothing that starts with an underscore.
 
 
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes and threads out. It can be nested, and the system releases it if the process dies."""
+    if folder.is_file():
+        raise InputError(f"'{folder}' is a file. Choose another output folder.")
+    lock = filelock.FileLock(folder.resolve() / _LOCK, is_singleton=True)
+    try:
+        held = lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise OSError(f"Another run is writing to '{folder}'. Wait for it, or choose another folder.") from None
+    with held:
+        try:
+            yield
+        finally:
+            if lock.lock_counter == 1 and os.name == "posix":  # On Windows, filelock removes the file itself.
+                Path(lock.lock_file).unlink(missing_ok=True)
+
+
 class RunFolder:
     """One run at a time writes to it. The manifest, a JSON file, marks the folder as ours and says what was run."""
 
@@ -27,22 +45,8 @@ class RunFolder:
     def is_started(self) -> bool:
         return self.manifest.is_file()
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other processes and threads out. It can be nested, and the system releases it if the process dies."""
-        if self.path.is_file():
-            raise InputError(f"'{self.path}' is a file. Choose another output folder.")
-        lock = filelock.FileLock(self.path.resolve() / _LOCK, is_singleton=True)
-        try:
-            held = lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise OSError(f"Another run is writing to '{self.path}'. Wait for it, or choose another folder.") from None
-        with held:
-            try:
-                yield
-            finally:
-                if lock.lock_counter == 1 and os.name == "posix":  # On Windows, filelock removes the file itself.
-                    Path(lock.lock_file).unlink(missing_ok=True)
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return locked(self.path)
 
     def check_is_empty(self) -> None:
         """Hidden files, the lock and empty folders do not count."""

@@ -30,6 +30,16 @@ class _UnsavedToken(str):
         return type(None), ()
 
 
+class _UnsavedPath(str):
+    """Pickles as its last name, which keeps this disk's folders out of training_args.bin."""
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (Path(self).name,)
+
+    def __deepcopy__(self, memo: object) -> str:
+        return self
+
+
 def copy_config(args: TrainingArguments | None) -> ViLaMRTrainingConfig:
     """A copy, since the trainer fills in what depends on the model."""
     if args is None:
@@ -43,6 +53,9 @@ def copy_config(args: TrainingArguments | None) -> ViLaMRTrainingConfig:
             **{name: getattr(args, name) for name in names if not name.startswith("gradient_checkpointing")}
         )
     config.hub_token = args.hub_token and _UnsavedToken(args.hub_token)
+    for name, value in vars(config).items():
+        if type(value) is str and Path(value).is_absolute():
+            setattr(config, name, _UnsavedPath(value))
     return config
 
 

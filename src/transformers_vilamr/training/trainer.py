@@ -26,6 +26,7 @@ from ..data.loading import load_examples
 from ..errors import InputError
 from ..generation.local import stop_token_ids
 from ..model.model_card import lend_card
+from ..runs.folder import locked
 from ..runtime.attention import delegate_attention, kernels_for_changing_shapes
 from ..runtime.families import context_length, without_adapters
 from ..runtime.image_features import concatenate
@@ -123,8 +124,11 @@ class ViLaMRTrainer(SFTTrainer):
         self.add_callback(self._divergence)
         if peft_config:
             lend_card(self._inner, self.model)
-        self._adapter_saver = AdapterSaver(self.model, processor, Path(args.output_dir)) if has_adapter else None
+        output_dir, base_digest = Path(args.output_dir), self.layout.get(resuming.BASE_DIGEST)
+        self._adapter_saver = AdapterSaver(self.model, processor, output_dir, base_digest) if has_adapter else None
         self._is_saving_checkpoint = False
+        # `Trainer` would count and delete every folder named `checkpoint-*`, also a user's copy or another run's.
+        self._checkpoint_limit, self.args.save_total_limit = self.args.save_total_limit, None
         self.dataset_name: str | None = None  # For the model card.
 
     def _set_up_schedule(self) -> None:
@@ -138,7 +142,9 @@ class ViLaMRTrainer(SFTTrainer):
         self.schedule = Schedule(data, args)
         self.add_callback(self.schedule)
         # What a resumed run must share with its checkpoint.
-        self.layout = resuming.run_layout(self.schedule.layout(), args)
+        self.layout = {f"prompts.{name}": text for name, text in vars(collator.prompts).items() if name != "strategy"}
+        self.layout |= resuming.run_layout(self.schedule.layout(), args)
+        self.layout |= resuming.model_layout(self.model, self.processing_class, args.output_dir)
         seen_once = self.schedule.images_seen_once(args.per_device_train_batch_size)
         self._seen_once = {f"{collator.fingerprint}-{key}" for key in seen_once}
         if not args.plain_captions:
@@ -168,15 +174,19 @@ class ViLaMRTrainer(SFTTrainer):
         return self.optimizer
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
-        checkpoint = resuming.resolve_checkpoint(resume_from_checkpoint, self.args.output_dir)
-        self.check_can_train(checkpoint)
-        if checkpoint and resuming.adopt_conv_input(Path(checkpoint), self._inner):
-            self.data_collator.fingerprint += "-vit-pixels"  # Its features must not pass for the others' in the cache.
-        self._write_base()
-        if self.args.world_size > 1 and not self.is_fsdp_enabled and self.model_wrapped is self.model:
-            distributed.forget_evaluation_setup(self.model)
-        self.accelerator.print(self.schedule.summary())
-        return super().train(checkpoint, **kwargs)
+        with locked(Path(self.args.output_dir)) if self.is_world_process_zero() else contextlib.nullcontext():
+            checkpoint = resuming.resolve_checkpoint(resume_from_checkpoint, self.args.output_dir)
+            self.check_can_train(checkpoint)
+            if checkpoint and resuming.adopt_conv_input(Path(checkpoint), self._inner):
+                self.data_collator.fingerprint += "-vit-pixels"  # Its cached features must not pass for the others'.
+            self._write_base(checkpoint)
+            if self.args.world_size > 1 and not self.is_fsdp_enabled and self.model_wrapped is self.model:
+                distributed.forget_evaluation_setup(self.model)
+            self.accelerator.print(self.schedule.summary())
+            output = super().train(checkpoint, **kwargs)
+            if self.state.best_model_checkpoint and self._checkpoint_limit == 1:  # The latest was kept only to resume.
+                self._rotate(self.state.best_model_checkpoint)
+            return output
 
     def check_can_train(self, checkpoint: str | None) -> None:
         """Refuse, before anything is written, a checkpoint of another run or a folder that cannot take the result."""
@@ -288,10 +298,10 @@ class ViLaMRTrainer(SFTTrainer):
     def _is_pushed(self) -> bool:
         return self.hub_model_id is not None
 
-    def _write_base(self) -> None:
+    def _write_base(self, resumed: str | None = None) -> None:
         if self._adapter_saver and self.args.should_save:
             self._adapter_saver.check_destination(Path(self.args.output_dir), self._is_pushed)
-            self._adapter_saver.write_base()
+            self._adapter_saver.write_base(Path(resumed) if resumed else None)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
@@ -301,6 +311,12 @@ class ViLaMRTrainer(SFTTrainer):
                 super()._save_checkpoint(model, trial)
         finally:
             self._is_saving_checkpoint = False
+        self._rotate(str(checkpoint))
+
+    def _rotate(self, kept: str) -> None:
+        if self.args.should_save:
+            protected = [kept, self.state.best_model_checkpoint]
+            resuming.rotate_checkpoints(str(Path(kept).parent), self.layout, self._checkpoint_limit, protected)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -314,6 +330,8 @@ class ViLaMRTrainer(SFTTrainer):
         if self._is_saving_checkpoint:  # Never merged: resuming would load the whole model and skip the adapter.
             save_as_trainer_does(str(folder))
             resuming.save_layout(folder, self.layout)
+            if self._adapter_saver:
+                self._adapter_saver.record_base(folder)
         else:
             save_final(folder, save_as_trainer_does, self._adapter_saver, self._is_pushed, str(self._card(folder)))
 

@@ -52,11 +52,8 @@ class TrainingFolder(RunFolder):
         if checkpoint and (requested or not self.overwrite):
             return str(checkpoint)
         # The wish to overwrite is about what was there before, not about an unfinished run's own progress.
-        if checkpoint and requested is None and self.is_started:
-            with contextlib.suppress(InputError):
-                resuming.check_layout(checkpoint, layout)
-                return str(checkpoint)
-        return None
+        is_own = checkpoint and requested is None and self.is_started and resuming.is_of_run(checkpoint, layout)
+        return str(checkpoint) if is_own else None
 
     @contextlib.contextmanager
     def running(self, is_resumed: bool) -> Iterator[None]:
