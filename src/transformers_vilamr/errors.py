@@ -57,6 +57,11 @@ def printable(text: object, keep: str = "") -> str:
     return _CONTROLS.sub(lambda match: match[0] if match[0] in keep else f"\\u{ord(match[0]):04x}", str(text))
 
 
+def without_folders(message: str) -> str:
+    """For a file that is shared: each quoted path in an error's message is cut to its last name."""
+    return re.sub(r"'(?:[A-Za-z]:|~|\.\.?)?[/\\][^']*?([^'/\\]*)'", r"'\1'", message)
+
+
 def counted(count: int, noun: str) -> str:
     """As in "1 row" and "1,200 rows"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -16,9 +16,10 @@ from ..data.benchmarks import load_questions
 from ..data.cells import to_media
 from ..data.checking import CheckedRecords, check_examples
 from ..data.loading import load_examples
-from ..data.record import POOLS, Record, has_media
-from ..errors import InputError
+from ..data.record import POOLS, Record, has_media, record_media
+from ..errors import InputError, RowError
 from ..generation.endpoint import Endpoint, EndpointError
+from ..media import check_may_be_shared
 from ..runs.folder import RunFolder
 from ..runs.journal import ReplyCache
 from .calling import HopelessStep, make_calls
@@ -157,11 +158,16 @@ def check_output(output_dir: str | os.PathLike[str], *inputs: object) -> RunFold
 def _check_steps(
     records: CheckedRecords, settings: Settings, models: Mapping[Step, StepModel], pools: list[str | None]
 ) -> None:
-    """Refuse, before any call, a run whose steps do not suit its data."""
+    """Refuse, before any call, a run whose steps do not suit its data, or whose media are not its data's own."""
     is_blind = "verify" in settings.steps and "describe" not in settings.steps and not settings.verify_with_image
     usable, lack = 0, None
     for position, pool in enumerate(pools):
         row = CurationRow(records, position)
+        for medium in record_media(row.record):  # The output embeds it, even if no step sends it.
+            try:
+                check_may_be_shared(medium.source)
+            except InputError as reason:
+                raise RowError(row.name, reason) from None
         if lack := missing_field(row.record, settings):
             continue
         usable += 1

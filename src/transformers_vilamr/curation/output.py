@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from ..data.loading import FEATURES
 from ..data.record import record_media
 from ..generation.endpoint.images import to_image_file
+from ..media.audio import without_tags
 from ..media.metadata import without_metadata
 from ..model.media_files import MediaSource
 from ..runs.writing import fields_of, replacing, to_json_line
@@ -64,7 +65,7 @@ def write_rows(folder: Path, rows: Iterable[CurationRow], summary: CurationSumma
 def _cells(row: CurationRow) -> dict[str, Any]:
     media: dict[str, list[dict[str, Any]]] = {"images": [], "audios": []}
     for medium in record_media(row.record):
-        content = _image_file(medium.read()) if medium.kind == "image" else medium.read()
+        content = (_image_file if medium.kind == "image" else without_tags)(medium.read())
         media[f"{medium.kind}s"].append({"bytes": content, "path": None})
     return {**row.record, **media, "tags": json.dumps(row.record["tags"]), **row.note_cells()}
 

@@ -13,7 +13,7 @@ lazy from transformers import PreTrainedModel, ProcessorMixin
 
 from ..chat.messages import Message, media_parts
 from ..data.checking import CheckedRecords
-from ..errors import InputError
+from ..errors import InputError, without_folders
 from ..generation.endpoint import Endpoint, read_api_key
 from ..generation.identity import model_settings
 from ..generation.requests import Completion
@@ -112,7 +112,7 @@ class Pipeline:
         """Keep the result of a call, and take the row past it. Gives the failure, if it is one."""
         entry: Entry = {"row": row.record["id"], "step": call.step, "model": self.models[call.step].name}
         if isinstance(result, Exception):
-            entry["error"] = _encodable(getattr(result, "reason", str(result)))
+            entry["error"] = _encodable(without_folders(getattr(result, "reason", str(result))))
         else:
             entry |= {"text": _encodable(result.text), "cut_off": result.finish_reason == "length"}
         self.cache.put(call.key, entry | {"attempt": self.attempt})

@@ -101,6 +101,8 @@ def load_examples(
         return source
 
     reader = _Reader(str(Path(media_root or folder).expanduser().absolute()), mapped, table.is_sheet, allow_urls)
+    if isinstance(source, str | os.PathLike):
+        reader.origin = os.fspath(source), (folder.absolute(), Path(reader.root))
     with logging.tqdm(table.rows, desc="Reading rows", unit=" rows", delay=5, leave=False) as numbered_rows:
         dataset = _to_dataset(reader.read(numbered_rows))
     if dataset is None:
@@ -135,6 +137,7 @@ class _Reader:
         self.problems = Problems(self._numbers)
         self.unseen = {column for column, _ in mapped}  # The mapped columns that no row has had yet.
         self.has_media = False
+        self.origin: tuple[str, tuple[Path, ...]] | None = None  # The data file, if there is one, and its folders.
 
     def read(self, rows: Iterable[NumberedRow]) -> Iterator[dict[str, Any]]:
         first_use: dict[str, int] = {}
@@ -168,6 +171,8 @@ class _Reader:
                 raise FieldError(f"{media.name_of(source)} is a URL. {remedy}", field, summary)
             source = self._fetch(source)
         if isinstance(source, str):
+            if self.origin:
+                media.note_origin(source, *self.origin)
             return {"bytes": None, "path": source}
         if field == "audios" and not isinstance(source, bytes | dict):
             media.read_audio(source)  # It names what is missing. `to_bytes` would take the samples for an image.

@@ -4,6 +4,7 @@ from ..model.image_decoding import MAX_EDGE, MAX_PIXELS, load_image
 from ..model.media_files import MAX_DOWNLOAD_BYTES, MAX_FILE_BYTES, MediaSource, fetch, is_url, name_of
 from .audio import MAX_AUDIO_SECONDS, load_audio, read_audio
 from .medium import Kind, Medium, content_key, inspect, media_kind, to_bytes
+from .origins import check_may_be_shared, note_origin
 
 __all__ = [
     "MAX_AUDIO_SECONDS",
@@ -14,6 +15,7 @@ __all__ = [
     "Kind",
     "MediaSource",
     "Medium",
+    "check_may_be_shared",
     "content_key",
     "fetch",
     "inspect",
@@ -22,6 +24,7 @@ __all__ = [
     "load_image",
     "media_kind",
     "name_of",
+    "note_origin",
     "read_audio",
     "to_bytes",
 ]

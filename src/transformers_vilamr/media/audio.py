@@ -1,6 +1,7 @@
 """Audio, as mono samples."""
 
 import contextlib
+import io
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +42,20 @@ def read_audio(source: MediaSource) -> tuple[np.ndarray, int]:
     if not np.isfinite(samples).all():
         raise InputError(f"{name_of(source)} holds audio samples that are not numbers.")
     return samples, sampling_rate
+
+
+def without_tags(source: MediaSource) -> bytes:
+    """The clip's samples in a new file, since tags may name a person, a device or a place. Channels stay apart."""
+    with open_sound(source) as sound:
+        is_float = sound.subtype in ("FLOAT", "DOUBLE")
+        if sound.subtype.startswith("PCM") or is_float:
+            format, subtype = sound.format, sound.subtype
+        else:  # Encoding a lossy clip again would change its sound.
+            format, subtype = "FLAC", "PCM_16"
+        samples = sound.read(sound.frames, dtype="int32" if sound.subtype.startswith("PCM") else "float32")
+        samples = samples.clip(-1, 1) if samples.dtype.kind == "f" and not is_float else samples
+        soundfile.write(file := io.BytesIO(), samples, sound.samplerate, subtype, format=format)
+    return file.getvalue()
 
 
 @contextlib.contextmanager

@@ -1,7 +1,10 @@
 """ViLaMR model configuration."""
 
+import copy
 import dataclasses
 import os
+import re
+from pathlib import Path
 from typing import Any, cast
 
 from huggingface_hub.dataclasses import strict
@@ -44,7 +47,13 @@ class ConvBranchConfigMixin(InstalledCodeMixin):
         self: Any, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any
     ) -> None:
         write_auto_module(save_directory, self.model_type)
-        super().save_pretrained(os.fspath(save_directory), push_to_hub=push_to_hub, **kwargs)  # type: ignore[misc]
+        shared = copy.copy(self)
+        if self.source_models:  # A folder's path is private. A Hub id stays whole.
+            shared.source_models = {
+                part: name if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).exists() else Path(name).name
+                for part, name in self.source_models.items()
+            }
+        PreTrainedConfig.save_pretrained(shared, os.fspath(save_directory), push_to_hub=push_to_hub, **kwargs)
 
 
 @strict

@@ -1,12 +1,14 @@
 """What a reader is given, and what it gives back."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ... import media
 from ...errors import InputError
 from ..tables import read_rows
 from ..tables.table import plain_name
@@ -34,6 +36,10 @@ class ReleaseFile:
     @property
     def path(self) -> Path:
         return Path(self.source).absolute()
+
+    @functools.cached_property
+    def own_folders(self) -> tuple[Path, Path]:
+        return self.path if self.path.is_dir() else self.path.parent, self.media_root
 
     def rows(self) -> Iterator[RawRow]:
         for position, cells in enumerate(read_rows(self.source, config=self.config, split=self.split)):
@@ -69,7 +75,10 @@ class RawRow(dict[str, Any]):
         if not value:
             raise InputError("its image or clip is missing.")
         # Plain strings, since `Path` objects would dominate the time to read a large file.
-        return os.path.join(self.table.media_root, value) if isinstance(value, str) else value  # noqa: PTH118
+        if isinstance(value, str):
+            value = os.path.join(self.table.media_root, value)  # noqa: PTH118
+            media.note_origin(value, os.fspath(self.table.source), self.table.own_folders)
+        return value
 
 
 def _key(value: object) -> str:

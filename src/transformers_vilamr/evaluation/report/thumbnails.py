@@ -81,6 +81,10 @@ def _in_order_of_need(runs: Sequence[ScoredRun], page_size: int) -> list[int]:
 
 def _thumbnail(source: media.MediaSource) -> bytes | str:
     try:
+        media.check_may_be_shared(source)
+    except InputError:
+        return "Image outside the data's folder"
+    try:
         image = media.load_image(source)
     except InputError:
         return "Image missing or unreadable"

@@ -4,7 +4,8 @@ import threading
 from queue import SimpleQueue
 from typing import Any
 
-from ...chat.messages import Message
+from ... import media
+from ...chat.messages import Message, media_parts
 from ..requests import Completion, Request, RequestQueue
 from . import Endpoint, EndpointRowError
 from .client import EndpointClient
@@ -29,6 +30,8 @@ class EndpointBackend:
 
     def check(self, messages: list[Message], reserved_tokens: int) -> None:
         """Only the server can tell whether the prompt fits."""
+        for part in media_parts(messages):
+            media.check_may_be_shared(part[part["type"]].source)
 
     def run(self, queue: RequestQueue) -> None:
         outcomes: Outcomes = SimpleQueue()
