@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import pickle
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from transformers_vilamr.evaluation.api import evaluate, score
 from transformers_vilamr.evaluation.judge.verdicts import Judge
 from transformers_vilamr.evaluation.processes import Processes
 from transformers_vilamr.evaluation.task import SHORT_ANSWER
+from transformers_vilamr.evaluation.report.terminal import notes
 from transformers_vilamr.generation.identity import model_settings
 from transformers_vilamr.runs.journal import append_entry, read_journal
 
@@ -243,6 +246,34 @@ def test_shares_are_even_and_keep_groups_whole():
         processes.count = 3
         shares.append(processes.share_of(groups))
     assert shares == [[0, 3, 6], [1, 2, 4], [5, 7, 8]]
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"), [(vilamr.EndpointFatalError("No credit."), None), (KeyError(lambda: "No credit."), RuntimeError)]
+)
+def test_any_failure_of_the_first_process_stops_the_others(monkeypatch, error, kind):
+    sent, processes = [], Processes()
+    processes.count, processes._group = 2, None
+
+    def broadcast(objects, src, group):
+        if processes.rank == src:
+            sent.append(pickle.dumps(objects))
+        else:
+            objects[:] = pickle.loads(sent.pop())
+
+    monkeypatch.setattr(torch.distributed, "barrier", lambda group: None)
+    monkeypatch.setattr(torch.distributed, "broadcast_object_list", broadcast)
+    for processes.rank, expected in enumerate([type(error), kind or type(error)]):
+        with pytest.raises(expected):
+            processes.on_main(mock.Mock(side_effect=error))
+
+
+def test_cut_off_descriptions_are_counted(server, rows, tmp_path):
+    server.respond = lambda request: completion("red", "length" if "Describe" in last_text(request) else "stop")
+    run = evaluate(server.endpoint, None, rows, "cod", output_dir=tmp_path / "run")
+    assert (run.scores.cut_off, run.scores.cut_off_descriptions) == (0, 9)
+    assert "Descriptions that were cut off: 9. Raise --max-description-tokens" in notes(run)[0]
+    assert "<dt>Description cut off</dt><dd>9</dd>" in (tmp_path / "run/report.html").read_text()
 
 
 def test_two_processes_resume_the_work_of_three_and_equal_one(checkpoint, rows, tmp_path):

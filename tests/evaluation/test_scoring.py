@@ -11,6 +11,7 @@ import pytest
 
 from transformers_vilamr.evaluation.api import score
 from transformers_vilamr.evaluation.comparison import compare
+from transformers_vilamr.evaluation.report.terminal import notes
 
 
 def questions(answers, **fields):
@@ -188,13 +189,25 @@ def test_compare_pairs_by_id(tmp_path):
 def test_compare_refuses_runs_that_do_not_pair(tmp_path):
     run = score(questions("ab"), replies("ab"))
     for other, cause in [
-        (score(questions("abc"), replies("abc")), "such as 'q2'"),
+        (score([questions("a")[0] | {"id": "z"}], [{"id": "z", "text": "a"}]), "no question in common"),
         (score(questions("ac"), replies("ab")), "answer of id 'q1'"),
         (score(questions("ab"), replies("ab"), metric="f1"), "'exact' and by 'f1'"),
         (tmp_path, "not the output folder"),
     ]:
         with pytest.raises((ValueError, OSError), match=cause):
             compare([run, other])
+
+
+def test_compare_takes_the_whole_questions_that_the_runs_share(tmp_path):
+    data = [row | {"tags": {"question_group": number // 2}} for number, row in enumerate(questions("a" * 8))]
+    few, many = score(data[:5], replies("abbba")), score(data[::-1], replies("aaabbbbb"))
+    comparison = compare([few, many], report=tmp_path / "report.html")
+    expected = compare([score(data[:4], replies("abbb")), score(data[:4], replies("aaab"))])
+    assert [run.scores for run in comparison.runs] == [run.scores for run in expected.runs]
+    assert comparison.differences == expected.differences
+    assert list(comparison.left_out.values()) == [1, 4]
+    assert "Only the 4 rows that all runs share are compared. Left out: 4." in notes(comparison)[-1]
+    assert "the rows that all runs share" in (tmp_path / "report.html").read_text()
 
 
 def test_a_scored_folder_is_not_overwritten_by_other_replies(tmp_path):

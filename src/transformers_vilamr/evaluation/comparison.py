@@ -5,20 +5,23 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import InputError, counted
+import datasets
+
+from ..errors import InputError
 from .folder import EvaluationFolder, strategy_folders
+from .judge.scores import summarize as summarize_verdicts
 from .report import write_report
 from .results import Comparison, Difference, ScoredRow, ScoredRun
 from .scoring.figures import Unit, estimate_figures, unit_score
 from .scoring.intervals import mean_difference
-from .scoring.rows import JUDGE
+from .scoring.rows import JUDGE, summarize
 
 
 def compare(
     runs: Sequence[ScoredRun | str | os.PathLike[str]], *, report: str | os.PathLike[str] | None = None
 ) -> Comparison:
     """
-    Compare each later run with the first, row by row.
+    Compare each later run with the first, row by row, on the rows that all of them have.
 
     Args:
         runs: Results of `evaluate` or `score`, or their folders. A folder of several strategies stands for all.
@@ -36,9 +39,16 @@ def compare(
             loaded += [folder.load_results() for folder in strategy_folders(run) or [EvaluationFolder(run)]]
     if len(loaded) < 2:
         raise InputError("A comparison needs at least two runs.")
-    baseline, *others = _with_unique_names(loaded)
-    others = [_aligned(run, baseline) for run in others]
-    comparison = Comparison(runs=[baseline, *others], differences=[_difference(run, baseline) for run in others])
+    named = _with_unique_names(loaded)
+    for run in named[1:]:
+        _check_is_comparable(run, named[0])
+    ids = _shared_ids(named)
+    baseline, *others = (_narrowed(run, ids) for run in named)
+    comparison = Comparison(
+        runs=[baseline, *others],
+        differences=[_difference(run, baseline) for run in others],
+        left_out={run.name: len(run.rows) - len(ids) for run in named if len(run.rows) > len(ids)},
+    )
     if report is not None:
         write_report(report, comparison)
     return comparison
@@ -57,23 +67,41 @@ def _with_unique_names(runs: list[ScoredRun]) -> list[ScoredRun]:
     ]
 
 
-def _aligned(run: ScoredRun, baseline: ScoredRun) -> ScoredRun:
-    """The run with its rows in the baseline's order, if they are the same questions under the same rule."""
-    both = f"'{baseline.name}' and '{run.name}'"
-    by_id, ids = {row.id: row for row in run.rows}, [row.id for row in baseline.rows]
-    if unshared := sorted(by_id.keys() ^ set(ids)):
-        raise InputError(
-            f"{both} do not have the same rows: they differ in {counted(len(unshared), 'id')}, such as "
-            f"'{unshared[0]}'. Evaluate both on the same data."
-        )
+def _check_is_comparable(run: ScoredRun, baseline: ScoredRun) -> None:
+    """An id that both have must be the same question, scored by the same rule."""
+    both, by_id = f"'{baseline.name}' and '{run.name}'", {row.id: row for row in run.rows}
     for row in baseline.rows:
-        if _question(by_id[row.id]) != _question(row):
+        if _question(by_id.get(row.id, row)) != _question(row):
             raise InputError(f"{both} differ in the question or answer of id '{row.id}'. Use the same data for both.")
     if _rule(baseline) != _rule(run):
         raise InputError(f"{both} were scored by {_rule(baseline)} and by {_rule(run)}. Score both in the same way.")
-    if list(by_id) == ids:
+
+
+def _shared_ids(runs: list[ScoredRun]) -> list[str]:
+    """In the first run's order. A question goes whole, since some of its rotations are easier than all."""
+    shared = set.intersection(*({row.id for row in run.rows} for run in runs))
+    partial = {row.question_group for run in runs for row in run.rows if row.id not in shared} - {None}
+    if ids := [row.id for row in runs[0].rows if row.id in shared and row.question_group not in partial]:
+        return ids
+    raise InputError("The runs have no question in common. Evaluate them on the same data.")
+
+
+def _narrowed(run: ScoredRun, ids: list[str]) -> ScoredRun:
+    """The run with these rows only, in this order, and with their scores."""
+    position_of = {row.id: position for position, row in enumerate(run.rows)}
+    if list(position_of) == ids:
         return run
-    return dataclasses.replace(run, rows=[by_id[row_id] for row_id in ids], examples=baseline.examples)
+    positions = [position_of[row_id] for row_id in ids]
+    rows, judgement = [run.rows[position] for position in positions], run.judgement
+    if judgement:
+        judgement = summarize_verdicts(judgement.judge, [judgement.rows[position] for position in positions])
+    examples = run.examples
+    if isinstance(examples, datasets.Dataset):  # Its media need not fit in memory.
+        examples = examples.select(positions)
+    elif examples is not None:
+        examples = [examples[position] for position in positions]
+    scores = summarize(rows, run.scores.metric)
+    return dataclasses.replace(run, rows=rows, scores=scores, judgement=judgement, examples=examples)
 
 
 def _question(row: ScoredRow) -> tuple[object, ...]:

@@ -74,7 +74,10 @@ class EvaluationFolder(RunFolder):
             raise InputError(f"The run in '{self.path}' has not finished. Repeat its command to resume it.") from None
         except ValueError:
             raise InputError(f"'{self.path / _RESULTS}' is damaged. Repeat the run's command to rewrite it.") from None
-        return dataclasses.replace(run, name=str(self.path))
+        # The first release did not count these.
+        cut_off = sum(row.prediction.description_finish_reason == "length" for row in run.rows)
+        scores = dataclasses.replace(run.scores, cut_off_descriptions=cut_off)
+        return dataclasses.replace(run, name=str(self.path), scores=scores)
 
     def _other_journals(self) -> list[Path]:
         return sorted(path for path in self.path.glob("predictions.*.jsonl") if path.suffixes[0][1:].isdigit())
@@ -97,7 +100,8 @@ def summary_of(result: ScoredRun | Comparison) -> dict[str, Any]:
     """The content of `scores.json` or `comparison.json`: everything but the rows."""
     if isinstance(result, Comparison):
         differences = [dataclasses.asdict(difference) for difference in result.differences]
-        return {"runs": {run.name: summary_of(run) for run in result.runs}, "differences": differences}
+        runs = {run.name: summary_of(run) for run in result.runs}
+        return {"runs": runs, "differences": differences, "left_out": result.left_out}
     summary = dataclasses.asdict(result.scores)
     if result.judgement:
         summary["judgement"] = dataclasses.asdict(dataclasses.replace(result.judgement, rows=[]))

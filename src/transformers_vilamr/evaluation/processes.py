@@ -9,6 +9,8 @@ from typing import Any
 from accelerate import PartialState
 from torch import distributed
 
+from ..errors import InputError
+from ..generation.endpoint import EndpointError, EndpointFatalError
 from ..runtime.devices import default_device
 
 
@@ -31,8 +33,9 @@ class Processes:
         if self.rank == 0:
             try:
                 outcome = [job()]
-            except (ValueError, OSError) as error:
-                outcome = [error]
+            except Exception as error:
+                distributed.broadcast_object_list([_for_other_processes(error)], src=0, group=self._group)
+                raise
         distributed.broadcast_object_list(outcome, src=0, group=self._group)
         if isinstance(outcome[0], Exception):
             raise outcome[0]
@@ -49,3 +52,11 @@ class Processes:
     def _group(self) -> Any:
         # One process can finish hours before another, and the default group gives up after minutes.
         return distributed.new_group(backend="gloo", timeout=datetime.timedelta(days=30))
+
+
+def _for_other_processes(error: Exception) -> Exception:
+    """An error of the same kind that is sure to pickle. Only the first process has the traceback of a bug."""
+    for kind in (InputError, OSError, EndpointFatalError, EndpointError):
+        if isinstance(error, kind):
+            return kind(str(error))
+    return RuntimeError(f"The first process failed with {error!r}.")

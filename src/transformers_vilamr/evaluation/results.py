@@ -122,6 +122,7 @@ class Scores:
         unparsed: Rows with no readable answer. They are wrong.
         failed: Those of them that have no reply at all.
         cut_off: Replies that reached the token limit.
+        cut_off_descriptions: Rows whose description reached its own limit.
         unscored: Rows that have no score, and so are in no figure.
         metric: What scored the rows without choices.
         figures: `"accuracy"`, and the protocol's own: `"circular"`, or `"Q->A"`, `"QA->R"` and `"Q->AR"`. Judged
@@ -135,6 +136,7 @@ class Scores:
     unparsed: int
     failed: int
     cut_off: int
+    cut_off_descriptions: int = 0
     unscored: int
     metric: str
     figures: dict[str, Estimate]
@@ -187,7 +189,13 @@ class Difference:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """Runs on the same rows, in the same order. Each later run has a difference from the first."""
+    """
+    Runs on the same rows, in the same order. Each later run has a difference from the first.
+
+    Attributes:
+        left_out: By a run's name, how many of its rows another run lacks. They are in none of the figures.
+    """
 
     runs: list[ScoredRun]
     differences: list[Difference]
+    left_out: dict[str, int] = dataclasses.field(default_factory=dict)

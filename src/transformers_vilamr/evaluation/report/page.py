@@ -4,8 +4,10 @@ import base64
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -13,13 +15,15 @@ from typing import Any
 
 import jinja2
 
+from ...errors import without_folders
 from ...runs.writing import replacing
 from ..results import Comparison, ScoredRun
 from .charts import breakdown_charts, confusion_matrix, difference_charts
 from .thumbnails import make_thumbnails
 
 _PAGE_SIZE = 20
-_PREDICTION_FIELDS = ("text", "description", "strategy", "new_tokens", "finish_reason", "error")
+_PREDICTION_FIELDS = ("text", "description", "strategy", "new_tokens", "finish_reason", "description_finish_reason")
+_NAMED_BY_PATH = ("data", "model", "predictions")
 
 
 def write_report(
@@ -31,13 +35,14 @@ def write_report(
     Args:
         thumbnail_seconds: How long to spend on thumbnails. By default 2% of the runs' time, from 0.1 to 1 second.
     """
-    comparison = result if isinstance(result, Comparison) else Comparison(runs=[result], differences=[])
+    comparison = _public(result if isinstance(result, Comparison) else Comparison(runs=[result], differences=[]))
     runs, templates = comparison.runs, _templates()
     thumbnails = make_thumbnails(runs, _PAGE_SIZE, thumbnail_seconds)
     script = templates.get_template("examples.js.jinja").render()
     page = templates.get_template("page.html.jinja").render(
         runs=runs,
         differences=comparison.differences,
+        left_out=comparison.left_out,
         difference_charts=difference_charts(comparison.differences),
         breakdowns=breakdown_charts([run.scores.breakdowns for run in runs]),
         matrices=[(run, confusion_matrix(run.scores.classes)) for run in runs if run.scores.classes],
@@ -51,6 +56,33 @@ def write_report(
     with replacing(Path(path)) as scratch:
         # A reply may hold half a surrogate pair, which UTF-8 cannot.
         scratch.write_bytes(page.encode(errors="backslashreplace"))
+
+
+def _public(comparison: Comparison) -> Comparison:
+    """The page is made to be shared, so files and folders go by their last names."""
+    names = _shortest_names([run.name for run in comparison.runs])
+    runs = []
+    for run in comparison.runs:
+        paths = {key: _last_name(run.settings[key]) for key in _NAMED_BY_PATH if run.settings.get(key)}
+        judgement = run.judgement and dataclasses.replace(run.judgement, judge=_last_name(run.judgement.judge))
+        runs.append(dataclasses.replace(run, name=names[run.name], settings=run.settings | paths, judgement=judgement))
+    left_out = {names[name]: count for name, count in comparison.left_out.items()}
+    return dataclasses.replace(comparison, runs=runs, left_out=left_out)
+
+
+def _last_name(name: str) -> str:
+    """Only a path is cut. A Hub id or a name such as "a/b" shows no place on this disk."""
+    is_path = re.fullmatch(r"(?:[A-Za-z]:|~|\.\.?)?[/\\].*|[\w.-]+(?:[/\\][\w .-]+){2,}", name)
+    return Path(name).name if is_path else name
+
+
+def _shortest_names(names: list[str]) -> dict[str, str]:
+    """Each path keeps as many of its last names as it takes to tell the runs apart."""
+    for length in itertools.count(1):
+        short = {name: name if _last_name(name) == name else "/".join(Path(name).parts[-length:]) for name in names}
+        if len(set(short.values())) == len(short) or length > max(map(len, names)):
+            break
+    return short
 
 
 @functools.cache
@@ -78,6 +110,7 @@ def _columns(runs: Sequence[ScoredRun]) -> dict[str, Any]:
             {"name": run.name, "verdict": _verdicts(run)}
             | _by_field(run.rows, "answer", "score")
             | _by_field([row.prediction for row in run.rows], *_PREDICTION_FIELDS)
+            | {"error": [row.prediction.error and without_folders(row.prediction.error) for row in run.rows]}
             for run in runs
         ],
     }

@@ -28,7 +28,13 @@ def tables(result: ScoredRun | Comparison) -> Iterator[RenderableType]:
 def notes(result: ScoredRun | Comparison) -> list[str]:
     """What a reader must know before trusting the figures."""
     if isinstance(result, Comparison):
-        return [_text(f"{run.name}: {note}").plain for run in result.runs for note in _notes(run)]
+        shared = counted(len(result.runs[0].rows), "row")
+        lines = [f"{run.name}: {note}" for run in result.runs for note in _notes(run)]
+        lines += [
+            f"{name}: Only the {shared} that all runs share are compared. Left out: {count:,}."
+            for name, count in result.left_out.items()
+        ]
+        return [_text(line).plain for line in lines]
     return [_text(note).plain for note in _notes(result)]
 
 
@@ -96,6 +102,8 @@ def _notes(run: ScoredRun) -> Iterator[str]:
         yield f"Published with an answer that is none of the options, and so wrong: id {', '.join(broken)}."
     if scores.cut_off:
         yield f"Replies that were cut off: {scores.cut_off:,}. Raise --max-new-tokens, with a new output folder."
+    if cut_off := scores.cut_off_descriptions:
+        yield f"Descriptions that were cut off: {cut_off:,}. Raise --max-description-tokens, with a new output folder."
     if scores.metric == "exact" and (wordy := sum(map(_is_wordy, run.rows))):
         yield (
             f"In {counted(wordy, 'wrong answer')}, the right one stands among other words. If that should count, "

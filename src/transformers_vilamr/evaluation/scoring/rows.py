@@ -80,6 +80,7 @@ def summarize(rows: Sequence[ScoredRow], metric_name: str) -> Scores:
         unparsed=sum(row.answer is None for row in rows),
         failed=len(rows) - len(replies),
         cut_off=sum(reply.finish_reason == "length" for reply in replies),
+        cut_off_descriptions=sum(reply.description_finish_reason == "length" for reply in replies),
         unscored=sum(row.score is None for row in rows),
         metric=metric_name,
         figures=figures,
