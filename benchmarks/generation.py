@@ -30,15 +30,19 @@ class Workload:
     dtype: str = "bfloat16"
 
 
-def make_workloads(folder: Path) -> dict[str, Workload]:
+def make_workloads(folder: Path, squares: int) -> dict[str, Workload]:
     photos = workloads.photo_files(48, folder)
     one_each = workloads.questions(photos, 1)
+    three_each = workloads.questions(workloads.photo_files(squares, folder, side=512), 3)
+    title = f"CoD, {squares} images of 256 tokens, three questions each"
     return {
         "cod": Workload("CoD, 48 images, one question each", one_each, "cod"),
         "shared": Workload("CoD, 16 images, three questions each", workloads.questions(photos[:16], 3), "cod"),
         "cot": Workload("CoT, 128 replies", workloads.puzzles(128, folder)[1], "cot", max_new_tokens=96),
         "single": Workload("One CoD request", one_each[:1], "cod"),
         "direct": Workload("Direct answers, 16 images", one_each[:16], "direct"),
+        "qwen3.5": Workload(f"Qwen3.5, {title}", three_each, "cod", model="qwen3.5-shape"),
+        "gemma4": Workload(f"Gemma 4, {title}", three_each, "cod", model="gemma4-shape"),
     }
 
 
@@ -66,7 +70,7 @@ def warm_up(workload: Workload) -> Workload:
 def our_replies(model: PreTrainedModel, processor: ProcessorMixin, workload: Workload) -> int:
     """Returns the number of generated tokens."""
     limits = {"max_new_tokens": workload.max_new_tokens, "max_description_tokens": workload.max_description_tokens}
-    replies = vilamr.generate(model, processor, workload.rows, workload.strategy, **limits)
+    replies = vilamr.generate(model, processor, workload.rows, workload.strategy, thinking=False, **limits)
     by_image = {row["images"][0]: reply.description_tokens for row, reply in zip(workload.rows, replies, strict=True)}
     return sum(reply.new_tokens for reply in replies) + sum(by_image.values())
 
@@ -81,6 +85,7 @@ def stock_replies(model: PreTrainedModel, processor: ProcessorMixin, workload: W
             inputs = processor.apply_chat_template(
                 chats[start : start + batch_size],
                 add_generation_prompt=True,
+                enable_thinking=False,
                 tokenize=True,
                 return_dict=True,
                 return_tensors="pt",
@@ -130,7 +135,9 @@ def compare(workload: Workload, batch_sizes: list[int]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", choices=["cod", "shared", "cot", "single", "direct"], help="or all")
+    names = ["cod", "shared", "cot", "single", "direct", "qwen3.5", "gemma4"]
+    parser.add_argument("workloads", nargs="*", choices=names, help="or all")
+    parser.add_argument("--images", type=int, default=6, help="for the workloads qwen3.5 and gemma4")
     workloads.add_model_arguments(parser)
     parser.add_argument("--tuned", help="a tuned model's folder for the CoT workload, whose replies end by themselves")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[16, 64], help="for the baseline to try")
@@ -139,7 +146,7 @@ def main() -> None:
     columns = ["Ours"] * arguments.repeats if arguments.only_ours else ["Ours", "Stock", "Ratio"]
     print(f"| Workload | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
     with tempfile.TemporaryDirectory() as folder:
-        by_name = make_workloads(Path(folder))
+        by_name = make_workloads(Path(folder), arguments.images)
         for name in arguments.workloads or by_name:
             workload = by_name[name]
             workload.dtype, workload.model = arguments.dtype, arguments.model or workload.model

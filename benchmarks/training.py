@@ -21,6 +21,7 @@ from transformers import PreTrainedModel, ProcessorMixin
 from trl import SFTConfig, SFTTrainer
 
 import transformers_vilamr as vilamr
+from transformers_vilamr.registration import GRAFT_LORA_TARGETS
 
 TRL_DEFAULT_BATCH_SIZE = 8
 
@@ -41,19 +42,33 @@ def make_workloads(folder: Path, scale: int) -> dict[str, Workload]:
     distinct, shared = workloads.questions(photos, 1), workloads.questions(photos[: 8 * scale], 3)
     # Three rounds of 20 rows see each of 16 images 3.75 times.
     captions, questions = workloads.puzzles(16 * scale, folder)
-    pools = [row | {"pool": "understanding"} for row in captions] + [row | {"pool": "reasoning"} for row in questions]
+    pools = in_pools(captions, questions)
+    # Three rounds of 4 rows see each of 4 images three times.
+    squares = workloads.photo_files(4 * scale, folder, side=512)
+    described = in_pools(workloads.descriptions(squares, 192), workloads.questions(squares, 1))
+    title, sizes = "LoRA, three rounds, 256 tokens an image", {"step_size": 2, "round_size": 4 * scale}
     return {
         "rounds": Workload("LoRA, three rounds of puzzles", "default-shape", pools, round_size=20 * scale),
         "shared": Workload("LoRA, 600 tokens an image, three questions each", "assembled-shape", shared, step_size=3),
         "distinct": Workload("LoRA, one pass, every image different", "default-shape", distinct),
         "full": Workload("Full fine-tuning", "default-shape", distinct[: 16 * scale], trains="all"),
         "stage1": Workload("Stage I", "assembled-shape", distinct[: 12 * scale], trains="connector"),
+        "qwen3.5": Workload(f"Qwen3.5, {title}", "qwen3.5-shape", described, **sizes),
+        "gemma4": Workload(f"Gemma 4, {title}", "gemma4-shape", described, **sizes),
     }
+
+
+def in_pools(captions: list[dict], questions: list[dict]) -> list[dict]:
+    return [row | {"pool": "understanding"} for row in captions] + [row | {"pool": "reasoning"} for row in questions]
 
 
 def load(workload: Workload) -> tuple[PreTrainedModel, ProcessorMixin]:
     """Weights that train are kept in float32, as mixed precision needs."""
     return workloads.load(workload.model, "float32" if workload.trains == "all" else workload.dtype)
+
+
+def is_paper_form(model: PreTrainedModel) -> bool:
+    return isinstance(model, vilamr.ViLaMRForConditionalGeneration)
 
 
 def common_settings(workload: Workload, folder: str, batch_size: int) -> dict:
@@ -78,10 +93,12 @@ def run_ours(workload: Workload, batch_size: int) -> Measurement:
         args = vilamr.ViLaMRTrainingConfig(
             **common_settings(workload, folder, batch_size),
             round_size=workload.round_size,
+            thinking=False,
             freeze_language_model=workload.trains == "connector",
             feature_cache_dir=f"{folder}/features",
         )
-        lora = LoraConfig(r=16, lora_alpha=32) if workload.trains == "lora" else None
+        targets = None if is_paper_form(model) else GRAFT_LORA_TARGETS
+        lora = LoraConfig(r=16, lora_alpha=32, target_modules=targets) if workload.trains == "lora" else None
         trainer = vilamr.ViLaMRTrainer(
             model, args, train_dataset=workload.rows, processing_class=processor, peft_config=lora
         )
@@ -96,11 +113,15 @@ def run_trl(
     """The result is `order`."""
     model, processor = load(workload)
     model.set_attn_implementation({"text_config": attention})
-    model.model.vision_tower.requires_grad_(False)
-    model.model.conv_tower.requires_grad_(False)
+    model.get_encoder("image").requires_grad_(False)
+    if hasattr(model.model, "conv_tower"):
+        model.model.conv_tower.requires_grad_(False)
     if workload.trains == "connector":
         model.requires_grad_(False).model.connector.requires_grad_(True)
-    lora = LoraConfig(r=16, lora_alpha=32, target_modules=r".*language_model.*_proj", modules_to_save=["connector"])
+    targets = {"target_modules": r".*language_model.*_proj", "modules_to_save": ["connector"]}
+    lora = LoraConfig(
+        r=16, lora_alpha=32, **targets if is_paper_form(model) else {"target_modules": GRAFT_LORA_TARGETS}
+    )
     rows = datasets.Dataset.from_list([as_trl_row(workload.rows[index]) for index in order])
     rows = rows.cast_column("images", datasets.List(datasets.Image()))
     with tempfile.TemporaryDirectory() as folder, measured() as measurement:
@@ -124,6 +145,7 @@ def as_trl_row(row: dict) -> dict:
         "images": [str(image) for image in row["images"]],
         "prompt": [{"role": "user", "content": workloads.question_text(row, reason=True)}],
         "completion": [{"role": "assistant", "content": reply}],
+        "chat_template_kwargs": {"enable_thinking": False},
     }
 
 
@@ -135,6 +157,10 @@ def cell(measurement: Measurement | None, batch_size: int) -> str:
     if measurement is None:
         return "out of memory"
     return f"{seconds_per_row(measurement):.4f} s, {measurement.peak_gb:.1f} GB, batch {batch_size}"
+
+
+def ratio(trl: Measurement | None, ours: Measurement) -> str:
+    return f"{seconds_per_row(trl) / seconds_per_row(ours):.2f}x" if trl else ""
 
 
 def tune_trl(workload: Workload, order: list[int], batch_sizes: list[int]) -> tuple[int, str]:
@@ -150,7 +176,7 @@ def tune_trl(workload: Workload, order: list[int], batch_sizes: list[int]) -> tu
     return best, "eager" if seconds(best, "eager") < sdpa_seconds else "sdpa"
 
 
-def compare(workload: Workload, batch_sizes: list[int]) -> list[str]:
+def compare(workload: Workload, batch_sizes: list[int], with_default: bool) -> list[str]:
     """Ours takes the largest batch size at which it needs no more memory than tuned TRL."""
     larger_first = iter(sorted(batch_sizes, reverse=True))
     for our_size in larger_first:
@@ -164,21 +190,23 @@ def compare(workload: Workload, batch_sizes: list[int]) -> list[str]:
     while tuned and ours.peak_gb > tuned.peak_gb and our_size > trl_size:
         our_size = next(larger_first)
         ours = in_own_process(run_ours, workload, our_size)
+    cells = [cell(ours, our_size), cell(tuned, trl_size)]
+    if not with_default:
+        return [*cells, "", ratio(tuned, ours), ""]
     # Default TRL is slow, so it is timed on about a quarter of the rows.
     default_rows = max(len(order) // 4 // TRL_DEFAULT_BATCH_SIZE, 1) * TRL_DEFAULT_BATCH_SIZE
     default = in_own_process(run_trl, workload, order[:default_rows], TRL_DEFAULT_BATCH_SIZE, True)
-    ratios = [f"{seconds_per_row(trl) / seconds_per_row(ours):.2f}x" if trl else "" for trl in (tuned, default)]
-    return [cell(ours, our_size), cell(tuned, trl_size), cell(default, TRL_DEFAULT_BATCH_SIZE), *ratios]
+    return [*cells, cell(default, TRL_DEFAULT_BATCH_SIZE), ratio(tuned, ours), ratio(default, ours)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "workloads", nargs="*", choices=["rounds", "shared", "distinct", "full", "stage1"], help="or all"
-    )
+    names = ["rounds", "shared", "distinct", "full", "stage1", "qwen3.5", "gemma4"]
+    parser.add_argument("workloads", nargs="*", choices=names, help="or all")
     workloads.add_model_arguments(parser)
     parser.add_argument("--scale", type=int, default=1, help="multiplies the number of rows")
     parser.add_argument("--batch-size", type=int, help="rows a batch and a step for both sides, in place of a search")
+    parser.add_argument("--only-tuned", action="store_true", help="do not time TRL's default settings")
     arguments = parser.parse_args()
     print_setting()
     columns = ["Ours, a row", "Tuned TRL", "Default TRL", "Against tuned", "Against default"]
@@ -194,7 +222,7 @@ def main() -> None:
                 cells = [cell(in_own_process(run_ours, workload, step_size), step_size) for _ in columns]
             else:
                 divisors = [size for size in range(1, step_size + 1) if step_size % size == 0]
-                cells = compare(workload, [step_size] if arguments.batch_size else divisors)
+                cells = compare(workload, [step_size] if arguments.batch_size else divisors, not arguments.only_tuned)
             print(f"| {workload.title} | {' | '.join(cells)} |", flush=True)
 
 
