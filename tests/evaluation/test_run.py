@@ -19,8 +19,8 @@ from transformers_vilamr.building.named_model import load_pretrained
 from transformers_vilamr.evaluation.api import evaluate, score
 from transformers_vilamr.evaluation.judge.verdicts import Judge
 from transformers_vilamr.evaluation.processes import Processes
-from transformers_vilamr.evaluation.task import SHORT_ANSWER
 from transformers_vilamr.evaluation.report.terminal import notes
+from transformers_vilamr.evaluation.task import SHORT_ANSWER
 from transformers_vilamr.generation.identity import model_settings
 from transformers_vilamr.runs.journal import append_entry, read_journal
 
