@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import os
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -21,6 +21,7 @@ from ..errors import InputError
 from ..model.configuration_vilamr import ConvBranchConfigMixin, ViLaMRConfig
 from ..model.connector import ViLaMRConnector, ViLaMRConvGate
 from ..model.donors import DONOR_FAMILIES, GRAFT_PREFIX, SUBCLASSED_FAMILIES
+from ..model.graft_idefics3 import describe_processor
 from ..model.image_processing_vilamr import ViLaMRImageProcessor
 from ..model.processing_vilamr import ViLaMRProcessor
 from ..registration import graft_classes
@@ -137,25 +138,43 @@ def _graft_in_paper_form(
     source = donor_processor.image_processor
     fields |= donation.config_fields | conv.config_fields(source.image_mean, source.image_std)
     config = ViLaMRConfig(text_config=text_config, **(fields | config_options))
-    image_processor = ViLaMRImageProcessor(
-        size={"height": config.image_size, "width": config.image_size},
-        resample=source.resample,
-        image_mean=source.image_mean,
-        image_std=source.image_std,
-        max_tiles=max_tiles,
-        conv_scale=conv_scale(config),
-        **donation.image_processor_fields,
-    )
+    image_fields = donation.image_processor_fields | {"max_tiles": max_tiles, "conv_scale": conv_scale(config)}
+    sizes = cast(int, config.image_size), config.image_seq_length
+    processor = _paper_form_processor(donor_processor, *sizes, image_fields, donation.processor_fields)
     vit, language_model = donor_model.get_encoder("image"), donor_model.get_decoder()
     model = join_parts(config, vit, conv, language_model, donor_model.lm_head, donor_model.generation_config)
     _imitate_projector(model.model.connector, donation.projections)
-    return model, ViLaMRProcessor(
+    return model, processor
+
+
+def smolvlm_graft_processor(donor_processor: ProcessorMixin) -> ViLaMRProcessor:
+    """The processor that `graft` makes for a SmolVLM, without loading any weights."""
+    sizes = donor_processor.image_processor.max_image_size["longest_edge"], donor_processor.image_seq_len
+    return _paper_form_processor(donor_processor, *sizes, **describe_processor(donor_processor))
+
+
+def _paper_form_processor(
+    donor_processor: ProcessorMixin,
+    image_size: int,
+    image_seq_length: int,
+    image_processor_fields: dict[str, Any],
+    processor_fields: dict[str, Any],
+) -> ViLaMRProcessor:
+    source = donor_processor.image_processor
+    image_processor = ViLaMRImageProcessor(
+        size={"height": image_size, "width": image_size},
+        resample=source.resample,
+        image_mean=source.image_mean,
+        image_std=source.image_std,
+        **image_processor_fields,
+    )
+    return ViLaMRProcessor(
         image_processor,
         donor_processor.tokenizer,
         donor_processor.chat_template,
-        image_seq_length=config.image_seq_length,
+        image_seq_length=image_seq_length,
         image_token=donor_processor.image_token,
-        **donation.processor_fields,
+        **processor_fields,
     )
 
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from transformers import PreTrainedModel, ProcessorMixin
 
+from ..chat.image_options import with_image_options
 from ..checkpoints.loading import Name, load_model, load_processor
-from ..errors import InputError, blaming_input, check_is_known
+from ..errors import InputError
 from ..runtime.devices import default_device
 from .graft import graft
 
@@ -24,15 +25,7 @@ def load_pretrained(
         )
     else:
         model, processor = graft(device="cpu", **options)
-
-    if image_processor_options:
-        image_processor = processor.image_processor
-        for option in image_processor_options:
-            check_is_known(option, image_processor.valid_kwargs.__annotations__, within="image_processor_options")
-        with blaming_input("`image_processor_options` cannot be used"):
-            settings = image_processor.to_dict() | image_processor_options
-            processor.image_processor = type(image_processor).from_dict(settings)
-    return model, processor
+    return model, with_image_options(processor, image_processor_options, within="image_processor_options")
 
 
 def load_on_device(name: Name | None, dtype: str | None = None) -> tuple[PreTrainedModel, ProcessorMixin]:

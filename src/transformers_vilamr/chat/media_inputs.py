@@ -13,6 +13,9 @@ from ..runtime.families import GRID
 
 # What a processor returns for each token, beside the ids and the mask.
 _TOKEN_TYPE_KEYS = ("mm_token_type_ids", "token_type_ids")
+# Gemma 3's and InternVL's processors overrule some settings of their image processors, unless a call names them. So
+# the ones that the user chose are also saved under this attribute of the image processor, and go with every call.
+CALL_OPTIONS = "vilamr_call_options"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,8 @@ class MediaProcessor:
         images = [[load_image(medium.read()) for medium in row if medium.kind == "image"] for row in rows]
         audio = [self._decode_audio(medium) for row in rows for medium in row if medium.kind == "audio"]
         arguments: dict[str, object] = {"images": images} if any(images) else {}
+        if arguments:
+            arguments |= getattr(self.processor.image_processor, CALL_OPTIONS, {})
         if audio:
             arguments |= {"audio": audio, "sampling_rate": self.processor.feature_extractor.sampling_rate}
         return arguments

@@ -10,7 +10,7 @@ import typer
 from ..chat.prompts import Strategy
 from ..errors import printable
 from ..media import media_kind
-from .options import Thinking, given, option
+from .options import ImageOptions, Thinking, given, option
 lazy from ..building.named_model import load_on_device
 lazy from ..generation.api import generate
 
@@ -18,6 +18,7 @@ lazy from ..generation.api import generate
 def ask(
     files: Annotated[list[Path], typer.Argument(help="Images or audio clips.")],
     question: str,
+    image_options: ImageOptions,
     model: Annotated[str | None, option("Hub id or folder. Defaults to the SmolVLM graft.")] = None,
     strategy: Annotated[Strategy | None, option("Defaults to the model's own, or to cod.")] = None,
     choice: Annotated[list[str] | None, option("An option to choose from. Repeat it for each.")] = None,
@@ -41,6 +42,7 @@ def ask(
         typer.echo(printable(text, keep="\n\t"), nl=False)
 
     options = given(max_new_tokens=max_new_tokens, max_description_tokens=max_description_tokens, thinking=thinking)
+    options |= given(image_options=image_options)
     [reply] = generate(loaded, processor, [example], strategy, on_text=None if as_json else show, **options)
     typer.echo(printable(json.dumps(dataclasses.asdict(reply), ensure_ascii=False)) if as_json else "")
     if reply.finish_reason == "length":

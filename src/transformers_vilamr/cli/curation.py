@@ -7,7 +7,7 @@ import typer
 
 from ..curation.settings import Step
 from ..errors import InputError, printable
-from .options import DataOptions, EndpointOptions, Thinking, given, make_endpoint, option, panel
+from .options import DataOptions, EndpointOptions, ImageOptions, Thinking, given, make_endpoint, option, panel
 lazy from ..building.named_model import load_on_device
 lazy from ..curation import api, inputs
 lazy from ..runtime.user_functions import load_function
@@ -20,6 +20,7 @@ def curate(
     output: Annotated[Path, option("A new folder, or an earlier run's, to go on with.")],
     reading: DataOptions,
     server: EndpointOptions,
+    image_options: ImageOptions,
     model: Annotated[str | None, option("Its name on the endpoint, or else a Hub id or folder.")] = None,
     step: Annotated[list[Step] | None, option("Repeat it for each. Defaults to all four.")] = None,
     dry_run: Annotated[bool, option("Count the calls and show the prompts only.", "--dry-run")] = False,
@@ -58,6 +59,7 @@ def curate(
     options = given(steps=step, threshold=threshold, verify_with_image=verify_with_image, leak_check=benchmarks)
     options |= given(rule=load_function(rule) if rule else None, keep_descriptions=keep_descriptions, licence=licence)
     options |= given(max_new_tokens=max_new_tokens, temperature=temperature, batch_size=concurrency, thinking=thinking)
+    options |= given(image_options=image_options)
     labeller, processor = (remote, None) if remote or not model else load_on_device(model)
     options["describer"] = describer or (load_on_device(describer_model) if describer_model else None)
     summary = api.curate(labeller, processor, examples, output, limit=limit, dry_run=dry_run, **options)

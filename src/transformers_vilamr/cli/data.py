@@ -7,7 +7,7 @@ import typer
 
 from ..data.problems import one_message_per_cause
 from ..errors import InputError, counted, printable
-from .options import DataOptions, given, option
+from .options import DataOptions, ImageOptions, given, option
 lazy from ..data.benchmarks import load_questions
 lazy from ..data.splitting import BY_MEDIA, DEFAULT_SIZES, save_splits, split_examples, split_paths
 lazy from ..training.inspection import inspect_data
@@ -18,6 +18,7 @@ Data = Annotated[str, typer.Argument(help="A file, a folder, a Hub id or a bench
 def check(
     data: Data,
     reading: DataOptions,
+    image_options: ImageOptions,
     training: Annotated[bool, option("Without it, only the checks that eval and curate make.")] = True,
     without_media: Annotated[bool, option("Leave out images and audio, or allow none.", "--no-images")] = False,
     model: Annotated[str | None, option("Whose tokens to count. Defaults to the SmolVLM graft.")] = None,
@@ -30,7 +31,7 @@ def check(
     """List every problem in the data, and show its pools, token lengths and training rounds."""
     settings = given(max_length=max_length, curriculum=curriculum, per_device_train_batch_size=batch_size)
     settings |= given(reasoning_ratios=reasoning_ratio, round_size=round_size)
-    found = inspect_data(data, reading, model, settings if training else None, without_media)
+    found = inspect_data(data, reading, model, settings if training else None, without_media, image_options)
     messages = one_message_per_cause(found.problems) + list(filter(None, [found.plan_problem]))
     for message in messages:
         typer.echo(printable(message))

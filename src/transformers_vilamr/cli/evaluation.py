@@ -11,7 +11,17 @@ from rich.console import Console
 from ..chat.prompts import Strategy
 from ..errors import InputError
 from ..generation.endpoint import Endpoint, read_api_key
-from .options import DataOptions, DtypeName, EndpointOptions, JudgeOptions, Thinking, given, make_endpoint, option
+from .options import (
+    DataOptions,
+    DtypeName,
+    EndpointOptions,
+    ImageOptions,
+    JudgeOptions,
+    Thinking,
+    given,
+    make_endpoint,
+    option,
+)
 lazy from ..building.named_model import load_on_device
 lazy from ..evaluation import api, comparison
 lazy from ..evaluation.folder import summary_of
@@ -35,6 +45,7 @@ def evaluate(
     output: Annotated[Path, option("The run's folder. The same command resumes from it.")],
     reading: DataOptions,
     server: EndpointOptions,
+    image_options: ImageOptions,
     judging: JudgeOptions,
     model: Annotated[str | None, option("Hub id or folder. Defaults to the SmolVLM graft.")] = None,
     strategy: Annotated[list[Strategy] | None, option("Repeat it to compare. Defaults to the model's own.")] = None,
@@ -70,6 +81,7 @@ def evaluate(
     task = Task(data, metric, judge, limit, open_instruction, source=source, **reading)
     options = given(max_new_tokens=max_new_tokens, max_description_tokens=max_description_tokens, batch_size=batch_size)
     options |= given(confidence_threshold=confidence_threshold, temperature=temperature, seed=seed, thinking=thinking)
+    options |= given(image_options=image_options)
     evaluation = Evaluation(task, output, strategy or [], without_media=without_media, keep_going=keep_going, **options)
     if remote:
         result = evaluation.run(remote, None)

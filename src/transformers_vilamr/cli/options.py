@@ -11,6 +11,7 @@ import typer
 
 from ..errors import InputError
 from ..generation.endpoint import Endpoint
+lazy from ..training.recipes.yaml_files import read_value
 
 type Command = Callable[..., None]
 # The keyword arguments that the user gave. Those left out keep the defaults of the function that takes them.
@@ -72,6 +73,23 @@ def _data_options(
     return options | given(columns=columns or None)
 
 
+def _image_options(
+    image_option: Annotated[
+        list[str] | None, option("A setting of the image processor, as max_tiles=4. Repeatable.", metavar="NAME=VALUE")
+    ] = None,
+) -> Options:
+    """The `image_options` of `generate`. Values are written as in a recipe."""
+    options: Options = {}
+    for pair in image_option or []:
+        name, _, value = map(str.strip, pair.partition("="))
+        if not (name and value):
+            raise InputError(f"--image-option takes NAME=VALUE, as in max_tiles=4, but got '{pair}'.")
+        if name in options:
+            raise InputError(f"--image-option sets `{name}` twice. Keep one.")
+        options[name] = read_value(f"image-option {name}", value, Any)
+    return options
+
+
 def _endpoint_options(
     endpoint: Annotated[str | None, _endpoint("An OpenAI-style API. --model names its model.", metavar="URL")] = None,
     api_key_variable: Annotated[str | None, _endpoint("The variable with its key. Defaults to VILAMR_API_KEY.")] = None,
@@ -103,6 +121,7 @@ def _judge_options(
 
 Thinking = Annotated[bool | None, option("Have a thinking model think. Defaults to how it was tuned, or else to off.")]
 DataOptions = Annotated[Options, _data_options]
+ImageOptions = Annotated[Options, _image_options]
 EndpointOptions = Annotated[Options, _endpoint_options]
 JudgeOptions = Annotated[Options, _judge_options]
 

@@ -18,6 +18,7 @@ from ..data.checking import CheckedRecords, check_examples
 from ..data.loading import load_examples
 from ..data.record import POOLS, Record, has_media, record_media
 from ..errors import InputError, RowError
+from ..generation.backends import processor_for
 from ..generation.endpoint import Endpoint, EndpointError
 from ..media import check_may_be_shared
 from ..runs.folder import RunFolder
@@ -57,6 +58,7 @@ def curate(
     max_new_tokens: int = 1024,
     temperature: float = 0.0,
     thinking: bool | None = None,
+    image_options: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
 ) -> CurationSummary:
     """
@@ -83,6 +85,7 @@ def curate(
         max_new_tokens: The limit for each reply.
         temperature: Above 0, replies are sampled. Saved ones stay valid, so this can give failed rows a new draw.
         thinking: As for `generate`. Thoughts are never written to the data.
+        image_options: As for `generate`, for the models that see the images. A folder takes only the same ones again.
         batch_size: The most calls at a time. By default it follows the free memory, or an endpoint's `concurrency`.
 
     Raises:
@@ -102,12 +105,7 @@ def curate(
     )
     if rule and "group" not in settings.steps:
         raise InputError("A `rule` takes effect in the step 'group'. Add that step, or leave the rule out.")
-    models = {} if model is None else dict.fromkeys(settings.steps, StepModel(model, processor, thinking))
-    if describer is not None:
-        if "describe" not in settings.steps:
-            raise InputError("A describer takes effect in the step 'describe'. Add that step, or leave it out.")
-        its_model, its_processor = describer if isinstance(describer, tuple) else (describer, None)
-        models["describe"] = StepModel(its_model, its_processor, thinking)
+    models = _step_models(settings, model, processor, describer, image_options)
     to_check_against = _by_name(leak_check)
     folder = check_output(output_dir, examples, *to_check_against.values())
 
@@ -120,15 +118,22 @@ def curate(
     benchmarks = {name: load_questions(questions) for name, questions in to_check_against.items()}
     summary = CurationSummary(beyond_limit=len(whole) - len(dataset), benchmarks=list(benchmarks))
 
+    journal = folder.path / "calls.jsonl"
     with contextlib.ExitStack() as stack:
         if not dry_run:
             stack.enter_context(folder.locked())
-            folder.write_manifest(folder.read_manifest())
         manifest = folder.read_manifest()
+        if settings.steps_with_media & models.keys():
+            sizing = {"image_options": image_options or None}
+            if journal.is_file() and journal.stat().st_size:  # A start that made no call binds nobody.
+                folder.check_is_same_run(manifest, sizing)
+            manifest |= sizing
+        if not dry_run:
+            folder.write_manifest(manifest)
         # Only a run that ends by itself counts. After a kill, the restart is the same run, and repeats no failure.
         manifest["runs"] = manifest.get("runs", 0) + 1
         attempt = f"run {manifest['runs']}, {max_new_tokens} tokens, temperature {temperature:g}"
-        cache = stack.enter_context(contextlib.closing(ReplyCache(folder.path / "calls.jsonl", writable=not dry_run)))
+        cache = stack.enter_context(contextlib.closing(ReplyCache(journal, writable=not dry_run)))
         pipeline = Pipeline(records, settings, models, cache, attempt, pools, find_leaks(records, benchmarks, cache))
         if dry_run:
             pipeline.plan(summary)
@@ -153,6 +158,34 @@ def check_output(output_dir: str | os.PathLike[str], *inputs: object) -> RunFold
         if path.exists() and path.resolve().is_relative_to(folder.path.resolve()):  # It may be a name or a Hub id.
             raise InputError(f"The output would replace its own input '{path}'. Choose another output folder.")
     return folder
+
+
+def _step_models(
+    settings: Settings,
+    model: PreTrainedModel | Endpoint | None,
+    processor: ProcessorMixin | None,
+    describer: Endpoint | tuple[PreTrainedModel, ProcessorMixin] | None,
+    image_options: Mapping[str, Any] | None,
+) -> dict[Step, StepModel]:
+    def for_steps(
+        steps: list[Step], model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None
+    ) -> dict[Step, StepModel]:
+        if settings.steps_with_media.intersection(steps):
+            processor = processor_for(model, processor, image_options)
+        return dict.fromkeys(steps, StepModel(model, processor, settings.thinking))
+
+    own_steps = [step for step in settings.steps if describer is None or step != "describe"]
+    models = {} if model is None else for_steps(own_steps, model, processor)
+    if describer is not None:
+        if "describe" not in settings.steps:
+            raise InputError("A describer takes effect in the step 'describe'. Add that step, or leave it out.")
+        models |= for_steps(["describe"], *describer if isinstance(describer, tuple) else (describer, None))
+    if image_options and not settings.steps_with_media & models.keys():
+        raise InputError(
+            f"The image option `{next(iter(image_options))}` takes effect in the step 'describe', and with "
+            "`verify_with_image`. Leave it out."
+        )
+    return models
 
 
 def _check_steps(

@@ -35,3 +35,8 @@ class Settings:
             raise InputError("`max_new_tokens` and `batch_size` must be at least 1.")
         if not self.temperature >= 0:
             raise InputError(f"`temperature` cannot be {self.temperature}. Give 0 or more.")
+
+    @property
+    def steps_with_media(self) -> set[Step]:
+        """The steps whose calls show the model the images or clips."""
+        return {step for step in self.steps if step == "describe" or (step == "verify" and self.verify_with_image)}

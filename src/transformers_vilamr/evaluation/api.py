@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -40,6 +40,7 @@ def evaluate(
     limit: int | None = None,
     keep_going: bool = False,
     prompts: Prompts | None = None,
+    image_options: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
     **generate_options: Any,
 ) -> ScoredRun | Comparison:
@@ -62,6 +63,7 @@ def evaluate(
         keep_going: Count a row that a local model cannot take, such as one longer than its context, as failed and
             wrong. Otherwise it is an error.
         prompts: As for `generate`. By default a benchmark's open questions close as its protocol asks.
+        image_options: As for `generate`. A run resumes only with the same ones.
         batch_size: As for `generate`. It may change when a run resumes.
         generate_options: The other arguments of `generate`. Here `seed` defaults to 0, so that sampling resumes too.
     """
@@ -70,6 +72,7 @@ def evaluate(
         raise InputError("Several processes need an `output_dir` that they all see.")
     task = Task(data, metric, judge, limit, source=source, media_root=media_root)
     options = {"without_media": without_media, "keep_going": keep_going, "batch_size": batch_size, **generate_options}
+    options["image_options"] = image_options
     with contextlib.nullcontext(output_dir) if output_dir is not None else tempfile.TemporaryDirectory() as folder:
         return Evaluation(task, Path(folder).expanduser(), strategies, **options).run(model, processor, prompts)
 

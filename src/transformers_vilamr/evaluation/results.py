@@ -35,6 +35,7 @@ class Prediction:
     media_key: str | None = None
     error: str | None = None
     thoughts: str | None = None
+    image_tokens: int | None = None
 
     @classmethod
     def from_reply(cls, reply: Reply, **fields: Any) -> Self:
@@ -108,6 +109,7 @@ class Cost:
 
     new_tokens: float | None
     description_tokens: float | None
+    image_tokens: float | None = None
     seconds: float | None
 
 

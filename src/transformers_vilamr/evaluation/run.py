@@ -18,6 +18,7 @@ from ..data.checking import check_examples, leave_out_media, no_media_error
 from ..data.record import history_for_digest
 from ..errors import InputError, RowError, counted
 from ..generation.api import generate
+from ..generation.backends import processor_for
 from ..generation.endpoint import Endpoint
 from ..generation.identity import model_settings
 from ..generation.strategies import Reply, media_identity
@@ -56,6 +57,7 @@ class Evaluation:
         keep_going: bool = False,
         batch_size: int | None = None,
         thinking: bool | None = None,
+        image_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         """No `strategies` means the model's own. `options` are the other arguments of `generate`."""
@@ -67,7 +69,7 @@ class Evaluation:
             raise no_media_error(task.name)
         without_media &= not task.is_file_without_media  # With nothing to leave out, it is an ordinary run.
         self.task, self.output_dir, self.without_media, self.batch_size = task, output_dir, without_media, batch_size
-        self.keep_going = keep_going
+        self.keep_going, self.image_options = keep_going, image_options or None
         self.strategies = [Prompts(strategy=strategy).strategy for strategy in strategies]  # It checks the name.
         named = {name: options.pop(name, None) for name in _GENERATE_DEFAULTS}
         named = _GENERATE_DEFAULTS | {name: value for name, value in named.items() if value is not None}
@@ -78,6 +80,7 @@ class Evaluation:
         self._media_keys: list[str | None] = []
         self._settings = {"command": "eval", "without_media": without_media, "rows": len(task.questions)}
         self._settings |= {"data_digest": digest(self._read_inputs()), **named, "generation_options": options}
+        self._settings["image_options"] = self.image_options
         self.processes.on_main(lambda: self._check_folders(self._settings))
 
     def run(
@@ -87,6 +90,7 @@ class Evaluation:
         prompts: Prompts | None = None,
         model_name: str | None = None,
     ) -> ScoredRun | Comparison:
+        processor = processor_for(model, processor, self.image_options)
         prompts = prompts or self.processes.on_main(lambda: self._default_prompts(processor))
         options: dict[str, Any] = self.options | {"prompts": prompts, "batch_size": self.batch_size}
         generate(model, processor, [], **options)  # A mistaken option must not be recorded.

@@ -14,7 +14,7 @@ from ..chat.prompts import Prompts, Strategy
 from ..data.checking import CheckedRecords
 from ..data.record import Record, to_record
 from ..errors import InputError, RowError, row_name
-from .backends import open_backend
+from .backends import open_backend, processor_for
 from .endpoint import Endpoint, EndpointError
 from .requests import Completion, Request, RequestQueue
 from .strategies import Planner, Reply, Stage, media_identity
@@ -35,6 +35,7 @@ def generate(
     max_description_tokens: int = _DEFAULT_DESCRIPTION_TOKENS,
     prompts: Prompts | None = None,
     thinking: bool | None = None,
+    image_options: Mapping[str, Any] | None = None,
     confidence_threshold: float = 0.8,
     batch_size: int | None = None,
     seed: int | None = None,
@@ -56,6 +57,7 @@ def generate(
         max_description_tokens: The limit for each description.
         prompts: Defaults to the ones that the model was tuned with.
         thinking: Whether a thinking model thinks before each turn. Defaults to how it was tuned, or else to off.
+        image_options: Settings of the image processor for this call, such as `{"max_tiles": 4}`.
         confidence_threshold: `"auto"` keeps a direct answer that is at least this probable.
         batch_size: The most rows that run together. By default it follows the free memory, or an endpoint's
             `concurrency`.
@@ -75,6 +77,7 @@ def generate(
     _check_counts(max_new_tokens=max_new_tokens, max_description_tokens=max_description_tokens, batch_size=batch_size)
     if not 0 <= confidence_threshold <= 1:
         raise InputError(f"`confidence_threshold` is a probability, so it cannot be {confidence_threshold}.")
+    processor = processor_for(model, processor, image_options)
     prompts = prompts or Prompts.from_processor(processor)
     replies: dict[int, Reply] = {}
 
@@ -116,6 +119,7 @@ def describe(
     max_description_tokens: int = _DEFAULT_DESCRIPTION_TOKENS,
     prompts: Prompts | None = None,
     thinking: bool | None = None,
+    image_options: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
     seed: int | None = None,
     **generation_options: Any,
@@ -129,6 +133,7 @@ def describe(
     _check_counts(max_description_tokens=max_description_tokens, batch_size=batch_size)
     checked = _to_records(examples)
     records = [to_record(row, position) for position, row in enumerate(checked.rows)]
+    processor = processor_for(model, processor, image_options)
     prompts = prompts or Prompts.from_processor(processor)
     seeds = random.Random(_seed_or_draw(seed, generation_options))
     with open_backend(model, processor, batch_size, generation_options | {"thinking": thinking}) as backend:

@@ -74,11 +74,14 @@ class LocalModel:
         self.config.update(**settings)
         self.config.eos_token_id = stop_token_ids(self.config, self.encoder.template)
 
-    def check(self, messages: list[Message], reserved_tokens: int) -> None:
-        length = reserved_tokens + len(self.encoder.prompt(messages, self.encoder.media.layout).ids)
+    def check(self, messages: list[Message], reserved_tokens: int) -> int:
+        chat = self.encoder.prompt(messages, self.encoder.media.layout)
+        length = reserved_tokens + len(chat.ids)
         if self.context_length and length >= self.context_length:
             remedy = "Shorten it, or lower `max_description_tokens`" if reserved_tokens else "Shorten it"
             raise InputError(f"its prompt takes {length} tokens, but the model reads {self.context_length}. {remedy}.")
+        image_token = getattr(self.model.config, "image_token_id", None)
+        return sum(token == image_token for span in chat.media for token in span.prepared.ids)
 
     def room_for_reply(self, prompt_length: int, max_new_tokens: int) -> int:
         if not self.context_length:

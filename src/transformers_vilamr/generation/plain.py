@@ -38,8 +38,8 @@ class PlainBackend:
         self.local = local
         self.batch_size = BatchSize(batch_size or _DEFAULT_BATCH_SIZE)
 
-    def check(self, messages: list[Message], reserved_tokens: int) -> None:
-        self.local.check(messages, reserved_tokens)
+    def check(self, messages: list[Message], reserved_tokens: int) -> int:
+        return self.local.check(messages, reserved_tokens)
 
     def run(self, queue: RequestQueue) -> None:
         while batch := self._next_batch(queue):

@@ -64,8 +64,12 @@ class RequestQueue:
 
 
 class Backend(Protocol):
-    def check(self, messages: list[Message], reserved_tokens: int) -> None:
-        """Raise an `InputError` if this chat, grown by `reserved_tokens`, cannot be answered."""
+    def check(self, messages: list[Message], reserved_tokens: int) -> int | None:
+        """
+        Raise an `InputError` if this chat, grown by `reserved_tokens`, cannot be answered.
+
+        Returns the number of its image tokens, if the back end can tell.
+        """
 
     def run(self, queue: RequestQueue) -> None:
         """Complete requests until none is left."""

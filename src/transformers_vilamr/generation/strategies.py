@@ -36,6 +36,7 @@ class Reply:
         choice: The chosen letter. None for an open question, or if the reply names no option.
         new_tokens: Tokens generated for the question, with those of a first try under `auto`.
         description_tokens: Tokens generated for the description, which examples with the same media share.
+        image_tokens: The tokens that the example's images take. None from an endpoint.
         finish_reason: `"stop"`, or `"length"` if the reply was cut off.
         description_finish_reason: The same for a generated description.
         confidence: Under `auto`, the probability of the direct answer.
@@ -50,6 +51,7 @@ class Reply:
     choice: str | None
     new_tokens: int
     description_tokens: int
+    image_tokens: int | None = None
     finish_reason: FinishReason
     description_finish_reason: FinishReason | None
     confidence: float | None
@@ -74,6 +76,7 @@ class Planner:
         self._describes = strategy in ("cod", "cod+cot", "auto")
         self._reasons = strategy in ("cot", "cod+cot", "auto")
         self._first_tries: dict[int, tuple[Completion, float]] = {}
+        self._image_tokens: dict[int, int | None] = {}
         self._repeats: dict[int, int] = {}  # How many earlier rows have this row's id, where any do.
 
     def check(self, backend: Backend) -> list[list[int]]:
@@ -91,7 +94,8 @@ class Planner:
                     raise InputError("it has no `question`.")
                 description = (record["description"] or "") if self._describes and has_media(record) else None
                 messages = to_messages(record, self.prompts, reason=self._reasons, description=description)
-                backend.check(messages, self.max_description_tokens if description == "" else 0)
+                reserved_tokens = self.max_description_tokens if description == "" else 0
+                self._image_tokens[index] = backend.check(messages, reserved_tokens)
                 groups.setdefault(media_identity(record, self._describes) or index, []).append(index)
             except InputError as reason:
                 refusal = RowError(row_name(index, record["id"]), reason)
@@ -242,6 +246,7 @@ class Planner:
             choice=answer if record["choices"] else None,
             new_tokens=completion.num_tokens,
             description_tokens=0,
+            image_tokens=self._image_tokens[index],
             finish_reason=completion.finish_reason,
             description_finish_reason=None,
             confidence=None,

@@ -9,8 +9,9 @@ from typing import Any
 import datasets
 from transformers import AutoConfig
 
+from ..building.graft import smolvlm_graft_processor
 from ..chat.encoder import ChatEncoder
-from ..chat.media_inputs import PreparedMedium
+from ..chat.image_options import with_image_options
 from ..chat.prompts import Prompts
 from ..checkpoints.loading import find_base, is_adapter, load_processor
 from ..constants import DEFAULT_DONOR
@@ -45,6 +46,7 @@ def inspect_data(
     model: str | None = None,
     training: dict[str, Any] | None = None,
     without_media: bool = False,
+    image_options: dict[str, Any] | None = None,
 ) -> Inspection:
     """
     Args:
@@ -52,7 +54,10 @@ def inspect_data(
         model: A Hub id or folder, of which only the processor and the config are read. Defaults to the SmolVLM graft.
         training: Fields of `ViLaMRTrainingConfig`. Without them, only the checks that need no model are made.
         without_media: Leave out images and audio. Otherwise a file that has none is an error.
+        image_options: Settings of the image processor, under which tokens are counted.
     """
+    if image_options and training is None:
+        raise InputError("--image-option changes the token counts, which --no-training leaves out. Drop one of them.")
     try:
         dataset = load_questions(data, **data_options)
         problems = Problems(row_numbers(dataset))
@@ -67,7 +72,7 @@ def inspect_data(
         records = find_problems(dataset, problems)
         keys = {image.digest for record in records for image in record["images"] if isinstance(image, Medium)}
         return Inspection(list(problems), _describe(dataset, len(keys)))
-    measurer = _measurer(model, training.get("max_length"))
+    measurer = _measurer(model, training.get("max_length"), image_options)
     summary = summarize_rows(dataset, measurer, problems)
     inspection = Inspection([], _describe(dataset, len({key for keys in summary.image_keys for key in keys})))
     if any(summary.estimated_lengths):
@@ -82,14 +87,7 @@ def inspect_data(
     return inspection
 
 
-class _OneViewMeasurer(RowMeasurer):
-    """The default model gives every image the tokens that its donor gives one unsplit image."""
-
-    def layout(self, image: Medium) -> PreparedMedium:
-        return super().layout(dataclasses.replace(image, size=(64, 64)))
-
-
-def _measurer(model: str | None, max_length: int | None) -> RowMeasurer:
+def _measurer(model: str | None, max_length: int | None, image_options: dict[str, Any] | None) -> RowMeasurer:
     name = model or DEFAULT_DONOR
     try:
         processor = load_processor(name)
@@ -100,9 +98,8 @@ def _measurer(model: str | None, max_length: int | None) -> RowMeasurer:
             f"The processor of '{name}' cannot be loaded. Give another --model, or check without one by "
             f"--no-training. {error!s:.300}"
         ) from None
-    if model is None:
-        processor.image_processor.do_image_splitting = False
-    return (RowMeasurer if model else _OneViewMeasurer)(
+    processor = with_image_options(processor if model else smolvlm_graft_processor(processor), image_options)
+    return RowMeasurer(
         RecordCollator(encoder=ChatEncoder(processor), prompts=Prompts.from_processor(processor)),
         max_length or getattr(config.get_text_config(), "max_position_embeddings", None),
     )

@@ -40,6 +40,8 @@ def notes(result: ScoredRun | Comparison) -> list[str]:
 
 def _run(run: ScoredRun) -> Iterator[RenderableType]:
     scores = run.scores
+    if scores.cost.image_tokens:
+        yield _text(f"Image tokens a row: {_number(scores.cost.image_tokens)}")
     if run.judgement:
         yield _judgement(run.judgement)
     if run.judgement or not scores.figures:
@@ -76,7 +78,7 @@ def _comparison(comparison: Comparison) -> Iterator[RenderableType]:
         [run.name, run.scores.total, run.scores.unparsed, *map(_number, dataclasses.astuple(run.scores.cost))]
         for run in runs
     ]
-    yield _table(["run", "rows", "unreadable", "reply tokens", "description tokens", "seconds"], costs)
+    yield _table(["run", "rows", "unreadable", "reply tokens", "description tokens", "image tokens", "seconds"], costs)
     for figure in baseline.scores.figures:
         changes_by_run = ["", *(_change(difference.figures.get(figure)) for difference in differences)]
         lines = [

@@ -73,7 +73,10 @@ def summarize(rows: Sequence[ScoredRow], metric_name: str) -> Scores:
     def known(field: str) -> list[float]:
         return [value for reply in replies if (value := getattr(reply, field)) is not None]
 
-    new_tokens, description_tokens, seconds = map(known, ("new_tokens", "description_tokens", "seconds"))
+    def mean(field: str) -> float | None:
+        return fmean(values) if (values := known(field)) else None
+
+    seconds = known("seconds")
     return Scores(
         accuracy=figures[ACCURACY].value if ACCURACY in figures else None,
         total=len(rows),
@@ -89,8 +92,9 @@ def summarize(rows: Sequence[ScoredRow], metric_name: str) -> Scores:
         classes=classes,
         majority_baseline=baseline,
         cost=Cost(
-            new_tokens=fmean(new_tokens) if new_tokens else None,
-            description_tokens=fmean(description_tokens) if description_tokens else None,
+            new_tokens=mean("new_tokens"),
+            description_tokens=mean("description_tokens"),
+            image_tokens=mean("image_tokens"),
             seconds=sum(seconds) if seconds else None,
         ),
         paths=dict(collections.Counter(reply.strategy for reply in replies if reply.strategy)),

@@ -54,8 +54,8 @@ class Engine:
         self.running: list[RunningRequest] = []  # By their slots in the KV cache.
         self.waiting: collections.deque[RunningRequest] = collections.deque()
 
-    def check(self, messages: list[Message], reserved_tokens: int) -> None:
-        self.local.check(messages, reserved_tokens)
+    def check(self, messages: list[Message], reserved_tokens: int) -> int:
+        return self.local.check(messages, reserved_tokens)
 
     def run(self, queue: RequestQueue) -> None:
         # Inference mode is a little faster, but FSDP cannot train on with weights that it gathered there.
