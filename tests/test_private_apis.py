@@ -23,7 +23,14 @@ USED = [
     *("_attn_implementation", "_compiled_call_impl", "_convert_str_dict", "_fingerprint", "_from_model_config"),
     *("_get_control_tokens", "_get_default_generation_params", "_get_source", "_linear_pointwise", "_modules"),
     *("_no_split_modules", "_non_persistent_buffers_set", "_reorder_linear_weight", "_resolve_chat_template"),
-    *("_can_set_experts_implementation", "_VALID_DICT_FIELDS"),
+    *(
+        "_can_set_experts_implementation",
+        "_VALID_DICT_FIELDS",
+        "_forward_hooks",
+        "_forward_pre_hooks",
+        "_python_dispatch",
+        "_version",
+    ),
 ]
 
 

@@ -9,11 +9,11 @@ from transformers import AutoModelForMultimodalLM, AutoProcessor
 import transformers_vilamr as vilamr
 from tests import tiny, tiny_families
 from tests.generation.reference import mixed_examples, outcomes, plain_reply
+from transformers_vilamr.chat.media_inputs import MediaProcessor
+from transformers_vilamr.generation.engine.backend import EngineBackend
 from transformers_vilamr.generation.engine.cache import KeyValueCache
-from transformers_vilamr.generation.engine.request import RunningRequest
 from transformers_vilamr.generation.engine.runner import Runner
-from transformers_vilamr.generation.engine.sampling import TokenChooser
-from transformers_vilamr.generation.engine.scheduler import Engine
+from transformers_vilamr.generation.engine.sampling import Choice
 from transformers_vilamr.generation.plain import PlainBackend
 from transformers_vilamr.runtime.devices import default_device
 
@@ -100,7 +100,7 @@ def test_tiles_and_adapters_equal_plain_generate(parts, engine_only):
     ],
 )
 def test_each_language_model_takes_the_path_that_suits_it(parts, tmp_path, monkeypatch, model_type, config, is_plain):
-    monkeypatch.setattr(Engine if is_plain else PlainBackend, "run", lambda *_: pytest.fail("Wrong path."))
+    monkeypatch.setattr(EngineBackend if is_plain else PlainBackend, "run", lambda *_: pytest.fail("Wrong path."))
     folder = tiny.language_model(tmp_path, model_type, **config)
     model, processor = vilamr.assemble(folder, parts.vision_tower, parts.conv_tower, dtype=torch.float32)
     assert_equals_plain_generate(stopping_early(model), processor, "cod")
@@ -172,16 +172,16 @@ def test_the_batch_grows_back_after_memory_ran_out(assembled, options):
 
 
 def test_a_row_that_runs_out_of_memory_as_it_joins_is_not_lost(assembled, monkeypatch):
-    examples = [{"question": f"{number}?"} for number in range(4)]
+    examples = [{"image": tiny.image(number), "question": "Why?"} for number in range(4)]
     expected = vilamr.generate(*assembled, examples, "direct", **LIMITS)
-    calls = iter(range(10))
+    calls, prepare = iter(range(10)), MediaProcessor.prepare
 
     def fail_once(*arguments):
         if next(calls) == 2:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return RunningRequest(*arguments)
+        return prepare(*arguments)
 
-    monkeypatch.setattr("transformers_vilamr.generation.engine.scheduler.RunningRequest", fail_once)
+    monkeypatch.setattr(MediaProcessor, "prepare", fail_once)
     assert vilamr.generate(*assembled, examples, "direct", **LIMITS) == expected
 
 
@@ -190,12 +190,12 @@ def test_a_generated_placeholder_is_not_taken_for_an_image_even_after_starting_o
     placeholder, [word] = model.config.image_token_id, processor.tokenizer.encode(" square")
     errors = [torch.OutOfMemoryError("CUDA out of memory.")]
 
-    def choose(_, logits, histories, generators):
-        if len(histories) == 4 and errors:
+    def choose(logits, running):
+        if len(running) == 4 and errors:
             raise errors.pop()
-        return [word if ids[-1] in (placeholder, word) else placeholder for ids in histories]
+        return [Choice(word if one.ids[-1] in (placeholder, word) else placeholder, 0) for one in running]
 
-    monkeypatch.setattr(TokenChooser, "choose", choose)
+    monkeypatch.setattr("transformers_vilamr.generation.engine.scheduler.choose", choose)
     examples = [{"images": [tiny.image(seed)], "question": "Why?"} for seed in range(4)]
     replies = vilamr.generate(model, processor, examples, "direct", temperature=1.0, **LIMITS)
     assert [reply.text.count("square") for reply in replies] == [11] * 4 and not errors
@@ -206,7 +206,7 @@ def test_little_free_memory_makes_the_batch_small(assembled, monkeypatch):
     expected = vilamr.generate(model, processor, mixed_examples(), "cod", **LIMITS)
     monkeypatch.setattr("transformers_vilamr.generation.engine.scheduler.free_memory", lambda _: 1000)
     sizes, step = [], Runner.step
-    monkeypatch.setattr(Runner, "step", lambda runner, running: (sizes.append(len(running)), step(runner, running)))
+    monkeypatch.setattr(Runner, "step", lambda runner, running: sizes.append(len(running)) or step(runner, running))
     assert vilamr.generate(model, processor, mixed_examples(), "cod", **LIMITS) == expected
     assert set(sizes) == {1}
 
@@ -232,7 +232,7 @@ def test_sampling_is_seeded_and_independent_of_the_batch(assembled):
 @pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen3_vl"])
 def test_an_unknown_family_gets_the_plain_path(stock_models, monkeypatch, family):
     monkeypatch.setattr("transformers_vilamr.runtime.families.FAMILIES", {})
-    monkeypatch.setattr(Engine, "run", lambda *_: pytest.fail("The engine was used."))
+    monkeypatch.setattr(EngineBackend, "run", lambda *_: pytest.fail("The engine was used."))
     folder = stock_models(family)
     model = stopping_early(AutoModelForMultimodalLM.from_pretrained(folder))
     assert_equals_plain_generate(model, AutoProcessor.from_pretrained(folder), "cod", batch_size=4)
@@ -282,7 +282,7 @@ def test_in_half_precision_logits_are_as_close_to_float32_as_plain_calls_are(
 def test_todays_families_equal_plain_generate_and_encode_an_image_once(model_type, options, monkeypatch):
     model, processor = tiny_families.build(model_type, **options)
     has_engine = not model_type.startswith(tiny_families.WITHOUT_OUR_ATTENTION)
-    monkeypatch.setattr(PlainBackend if has_engine else Engine, "run", lambda *_: pytest.fail("Wrong path."))
+    monkeypatch.setattr(PlainBackend if has_engine else EngineBackend, "run", lambda *_: pytest.fail("Wrong path."))
     examples = mixed_examples()[:7]
     assert_equals_plain_generate(stopping_early(model), processor, "cod", examples, batch_size=4)
 

@@ -2,7 +2,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from transformers_vilamr.generation.engine.cache import CachedAttention, KeyValueCache, Span
+from transformers_vilamr.generation.engine.attention import CachedAttention, Span
+from transformers_vilamr.generation.engine.cache import KeyValueCache
+from transformers_vilamr.generation.engine.decoding import DecodingAttention
+from transformers_vilamr.generation.engine.states import StateCache
 from transformers_vilamr.runtime.families import LayerKind
 
 
@@ -12,6 +15,7 @@ from transformers_vilamr.runtime.families import LayerKind
 def test_a_step_of_uneven_rows_equals_causal_attention_over_each_row(device, dtype, tolerance, new_tokens):
     torch.manual_seed(0)
     cache, prompts = KeyValueCache(), (20, 5, 11)
+    cache.resize(3, 32, [])
     rows = [
         [torch.randn(1, heads, prompt + new, 16).to(device, dtype) for heads in (6, 2, 2)]
         for prompt, new in zip(prompts, new_tokens, strict=True)
@@ -20,7 +24,7 @@ def test_a_step_of_uneven_rows_equals_causal_attention_over_each_row(device, dty
     def step(spans):
         fed = [[part.narrow(2, s.start, s.count) for part in row] for row, s in zip(rows, spans, strict=True)]
         query, key, value = (torch.cat(parts, dim=2) for parts in zip(*fed, strict=True))
-        return CachedAttention(cache, [spans], device, [LayerKind()])(0, query, key, value, 0.2, 0.0)
+        return CachedAttention(cache, spans, device, [LayerKind()])(0, query, key, value, 0.2, 0.0)
 
     step([Span(0, prompt) for prompt in prompts])
     output = step([Span(prompt, new) for prompt, new in zip(prompts, new_tokens, strict=True)])
@@ -50,23 +54,35 @@ def test_long_rows_that_decode_beside_joining_ones_attend_as_they_do_alone(devic
             for span, row, output in zip(spans, rows, alone, strict=False)
         ]
         *states, expected = (torch.cat(parts, dim=2) for parts in zip(*fed, strict=True))
-        attend = CachedAttention(cache, [spans[: len(decoding)], spans[len(decoding) :]], device, [LayerKind()])
+        needed = max(span.start + span.count for span in spans)
+        cache.resize(len(spans), max(cache.tokens, needed + -needed % 32), lengths[: min(len(spans), cache.slots)])
+        attend = CachedAttention(cache, spans, device, [LayerKind()])
+        if not joining:
+            positions = torch.tensor([span.start for span in spans], device=device)
+            attend = DecodingAttention(cache, StateCache(), [LayerKind()], positions, cache.tokens)
         torch.testing.assert_close(attend(0, *states, None, 0.0).float(), expected.transpose(1, 2), atol=4e-2, rtol=0)
         lengths[: len(spans)] = [span.start + span.count for span in spans]
 
 
-@pytest.mark.parametrize("shapes", [[(64, 100), (1, 6400)], [(1, 6400), (64, 100)]])
-def test_many_short_rows_and_a_long_one_in_turn_do_not_multiply_the_cache(shapes):
-    cache, like = KeyValueCache(), torch.zeros(1, 1, 1)
-    cache.layer(0, like, *shapes[0])[:, 0, :, :100] = 1
-    storage = cache.layer(0, like, *shapes[1])
-    assert storage[0].numel() < 2 * 6400
-    assert storage[:, 0, :, :100].all()
+@pytest.mark.equivalence
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
+@pytest.mark.parametrize("kind", [LayerKind(), LayerKind(100), LayerKind(100, True), LayerKind(None, True)])
+def test_a_long_prompt_attends_as_under_one_whole_mask(device, dtype, tolerance, kind):
+    torch.manual_seed(0)
+    states = [torch.randn(1, heads, 701, 16).to(device, dtype) for heads in (4, 2, 2)]
+    positions = torch.arange(701)
+    reach = positions.masked_fill((positions >= 200) & (positions < 300), 299)  # An image across two chunks.
+    is_seen = positions <= (reach if kind.is_bidirectional_in_images else positions)[:, None]
+    is_seen &= positions > positions[:, None] - (kind.window or 701)
+    expected = F.scaled_dot_product_attention(*(part.float() for part in states), is_seen.to(device), enable_gqa=True)
 
-
-def test_restoring_a_short_row_keeps_the_longer_ones():
     cache = KeyValueCache()
-    long_row = cache.layer(0, torch.zeros(1, 1, 1), 1, 300)[:, 0, :, :300].normal_()
-    cache.restore(cache.save(0, 20), [300, 10])
-    assert torch.equal(cache.save(0, 300)[0], long_row)
-    assert torch.equal(cache.save(1, 10)[0], long_row[:, :, :10])
+    cache.resize(1, 704, [])
+    steps = [CachedAttention(cache, [Span(a, b - a, reach[a:b])], device, [kind]) for a, b in ((0, 400), (400, 700))]
+    outputs = [
+        attend(0, *(part[:, :, a:b] for part in states), None, 0)
+        for attend, a, b in zip(steps, (0, 400), (400, 700), strict=True)
+    ]
+    last = DecodingAttention(cache, StateCache(), [kind], torch.tensor([700], device=device), 704)
+    outputs.append(last(0, *(part[:, :, 700:] for part in states), None, 0))
+    torch.testing.assert_close(torch.cat(outputs, 1).float(), expected.transpose(1, 2), atol=tolerance, rtol=tolerance)

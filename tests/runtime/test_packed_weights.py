@@ -2,8 +2,9 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
-from transformers_vilamr.runtime.packed_weights import pack_weights
+from transformers_vilamr.runtime.packed_weights import is_stored_in_16_bits, pack_weights
 from transformers_vilamr.runtime.views import inference_view
 
 
@@ -48,3 +49,22 @@ def test_adapters_that_are_active_disabled_or_merged(use_dora):
         torch.testing.assert_close(packed(model)(inputs), tuned)
         with model.disable_adapter():  # This takes the adapter out of the weights again, inside the forward pass.
             torch.testing.assert_close(packed(model)(inputs), base)
+
+
+@pytest.mark.parametrize("stored_as", [torch.bfloat16, torch.float16, torch.float32])
+def test_sibling_layers_in_one_call_and_weights_read_as_16_bits_give_float32s_results(stored_as):
+    torch.manual_seed(0)
+    mlp = LlamaMLP(LlamaConfig(hidden_size=64, intermediate_size=96, num_attention_heads=2, mlp_bias=True))
+    mlp, inputs = mlp.to(stored_as).float(), torch.randn(3, 2000, 64)
+    assert is_stored_in_16_bits(mlp.up_proj.weight) == (stored_as != torch.float32)
+    with torch.inference_mode():
+        view = packed(mlp)
+        for rows in (inputs[0], inputs[1], inputs[2, :1]):
+            torch.testing.assert_close(view(rows), mlp(rows), atol=1e-6, rtol=1e-5)
+        view.gate_proj(inputs[0])  # Its sibling must not hand out the output for that input.
+        torch.testing.assert_close(view.up_proj(inputs[1]), mlp.up_proj(inputs[1]), atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e-7, 1e6])
+def test_weights_outside_the_range_of_float16_stay_in_float32(scale):
+    assert not is_stored_in_16_bits((torch.randn(8, 8) * scale).bfloat16().float())

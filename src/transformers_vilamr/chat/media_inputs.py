@@ -16,6 +16,8 @@ _TOKEN_TYPE_KEYS = ("mm_token_type_ids", "token_type_ids")
 # Gemma 3's and InternVL's processors overrule some settings of their image processors, unless a call names them. So
 # the ones that the user chose are also saved under this attribute of the image processor, and go with every call.
 CALL_OPTIONS = "vilamr_call_options"
+# A long-lived engine would otherwise keep one for every size and every clip that it has ever seen.
+_MOST_LAYOUTS = 50_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,11 +63,15 @@ class MediaProcessor:
 
     def layout(self, medium: Medium) -> PreparedMedium:
         """What `prepare` gives, without the pixels. For an image it follows from the size alone."""
-        if medium.kind == "audio":
-            return self.prepare(medium)
-        if medium.size not in self._layouts:
-            self._layouts[medium.size] = self._image_layout(medium)
-        return self._layouts[medium.size]
+        key = medium.size if medium.kind == "image" else medium.digest
+        if key not in self._layouts:
+            if len(self._layouts) >= _MOST_LAYOUTS:
+                self._layouts.clear()
+            is_image = medium.kind == "image"
+            self._layouts[key] = (
+                self._image_layout(medium) if is_image else dataclasses.replace(self.prepare(medium), tensors={})
+            )
+        return self._layouts[key]
 
     def _image_layout(self, medium: Medium) -> PreparedMedium:
         if not hasattr(self.processor, "get_image_text"):

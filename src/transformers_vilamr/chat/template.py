@@ -1,5 +1,7 @@
 """A processor's chat template, used so that users' text stays text."""
 
+import copy
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -134,8 +136,13 @@ class ChatTemplate:
 
     def tokenize(self, text: str) -> list[int]:
         if _MARK in text:
-            return self._bos + encode_marked_chat(self.tokenizer, text)
+            return self._bos + encode_marked_chat(self._own_tokenizer, text)
         return self._bos + self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    @functools.cached_property
+    def _own_tokenizer(self) -> PreTrainedTokenizerBase:
+        """Spelling out a special token flips a switch in the tokenizer, which other threads may be using."""
+        return copy.deepcopy(self.tokenizer)
 
     def for_processor(self, texts: list[str]) -> dict[str, Any]:
         """The arguments with which the processor itself tokenises rendered chats in the same way."""

@@ -66,7 +66,8 @@ def generate(
         on_reply: Called with an example's position and its reply as soon as that is complete, in any order.
         on_error: Called with an example's position and the error if that example alone cannot be answered: a
             `ValueError` from the checks, or an `EndpointRowError`. The run goes on, and the result leaves it out.
-        generation_options: Fields of `GenerationConfig`. Decoding is greedy unless one of them asks for sampling.
+        generation_options: `logits_processor`, and fields of `GenerationConfig`. Decoding is greedy unless one of them
+            asks for sampling.
 
     Raises:
         EndpointError: If an endpoint fails. Its `finished` holds the replies so far, by position.

@@ -1,6 +1,7 @@
 """Choosing the back end for a model."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,8 @@ lazy from ..chat.image_options import with_image_options
 lazy from ..runtime.families import layer_kinds
 lazy from ..runtime.image_features import log_missing_shortcuts
 lazy from .endpoint.backend import EndpointBackend
-lazy from .engine.sampling import is_supported
+lazy from .engine.backend import EngineBackend
+lazy from .engine.sampling import sampling_of
 lazy from .engine.scheduler import Engine
 lazy from .local import LocalModel
 lazy from .plain import PlainBackend
@@ -38,12 +40,20 @@ def processor_for(
 def open_backend(
     model: PreTrainedModel | Endpoint, processor: ProcessorMixin | None, batch_size: int | None, options: dict[str, Any]
 ) -> contextlib.AbstractContextManager[Backend]:
-    """`options` are `thinking` and fields of `GenerationConfig`."""
+    """`options` are `thinking`, `logits_processor` and fields of `GenerationConfig`."""
     if isinstance(model, Endpoint):
         return contextlib.closing(EndpointBackend(model, options, batch_size))
     settings = {name: value for name, value in options.items() if name != "thinking"}
     local = LocalModel(model, processor, settings, options.get("thinking"))
     log_missing_shortcuts(local.model)
-    if (kinds := layer_kinds(local.model)) and is_supported(local.config):
-        return contextlib.nullcontext(Engine(local, kinds, batch_size))
-    return contextlib.nullcontext(PlainBackend(local, batch_size))
+    engine = engine_for(local, batch_size)
+    return contextlib.nullcontext(EngineBackend(engine) if engine else PlainBackend(local, batch_size))
+
+
+def engine_for(local: LocalModel, batch_size: int | None = None, prefix_bytes: float = 0) -> Engine | None:
+    """None if the engine cannot run this model, or cannot apply its options."""
+    kinds, sampling = layer_kinds(local.model), sampling_of(local.config)
+    if kinds is None or sampling is None:
+        return None
+    sampling = dataclasses.replace(sampling, logits_processors=local.logits_processors)
+    return Engine(local, kinds, sampling, batch_size, prefix_bytes)

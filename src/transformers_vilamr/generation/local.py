@@ -13,7 +13,6 @@ from ..chat.template import ChatTemplate
 from ..chat.thoughts import MARKS, Split, split_thoughts
 from ..errors import InputError
 from ..runtime.families import context_length, family_of
-from ..runtime.views import inference_view
 from .requests import Completion
 
 # Running out of memory again wastes one batch's prefill, so a larger batch is tried only this often.
@@ -22,7 +21,13 @@ _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p")
 
 
 class NaNLogitsError(InputError):
-    """No request is at fault, so the whole run stops."""
+    """The model is at fault, not a request, so a run stops."""
+
+    def __str__(self) -> str:
+        return (
+            "The model's logits are NaN. Either its weights are, as after a training run that diverged, or its "
+            "activations overflow float16. Use an earlier checkpoint, or bfloat16 or float32."
+        )
 
 
 def stop_token_ids(config: GenerationConfig, template: ChatTemplate) -> list[int]:
@@ -52,7 +57,9 @@ class LocalModel:
         self, model: PreTrainedModel, processor: ProcessorMixin, options: dict[str, Any], thinking: bool | None
     ) -> None:
         self.encoder = ChatEncoder(processor, family_of(model), choose_thinking(processor, thinking))
-        self.model = inference_view(model)
+        self.model = model
+        self.logits_processors = tuple(options.get("logits_processor") or ())
+        options = {name: value for name, value in options.items() if name != "logits_processor"}
         self.context_length = context_length(model)
         tokenizer, marks = self.encoder.tokenizer, "".join([*MARKS, *MARKS.values()])
         special = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -76,12 +83,15 @@ class LocalModel:
 
     def check(self, messages: list[Message], reserved_tokens: int) -> int:
         chat = self.encoder.prompt(messages, self.encoder.media.layout)
-        length = reserved_tokens + len(chat.ids)
+        self.check_length(len(chat.ids), reserved_tokens)
+        image_token = getattr(self.model.config, "image_token_id", None)
+        return sum(token == image_token for span in chat.media for token in span.prepared.ids)
+
+    def check_length(self, prompt_length: int, reserved_tokens: int = 0) -> None:
+        length = prompt_length + reserved_tokens
         if self.context_length and length >= self.context_length:
             remedy = "Shorten it, or lower `max_description_tokens`" if reserved_tokens else "Shorten it"
             raise InputError(f"its prompt takes {length} tokens, but the model reads {self.context_length}. {remedy}.")
-        image_token = getattr(self.model.config, "image_token_id", None)
-        return sum(token == image_token for span in chat.media for token in span.prepared.ids)
 
     def room_for_reply(self, prompt_length: int, max_new_tokens: int) -> int:
         if not self.context_length:
@@ -100,12 +110,4 @@ class LocalModel:
             texts = [self.encoder.tokenizer.decode([token]) for token in ids[: len(ids) - stopped]]
             token_logprobs = list(zip(texts, logprobs, strict=False))
         thoughts, text = self.decode(ids)
-        return Completion(text, len(ids), "stop" if stopped else "length", token_logprobs, context, thoughts)
-
-
-def check_logits_are_numbers(are_numbers: bool) -> None:
-    if not are_numbers:
-        raise NaNLogitsError(
-            "The model's logits are NaN. Either its weights are, as after a training run that diverged, or its "
-            "activations overflow float16. Use an earlier checkpoint, or bfloat16 or float32."
-        )
+        return Completion(text, len(ids), "stop" if stopped else "length", token_logprobs, context, thoughts, ids)

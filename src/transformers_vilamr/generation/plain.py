@@ -15,14 +15,16 @@ from ..errors import InputError
 from ..runtime.devices import Tensors
 from ..runtime.families import without_adapters
 from ..runtime.image_features import as_encoder_output, encode_images, takes_encoded_images, to_model
-from .local import BatchSize, LocalModel, NaNLogitsError, check_logits_are_numbers
+from ..runtime.views import inference_view
+from .local import BatchSize, LocalModel, NaNLogitsError
 from .requests import Completion, Request, RequestQueue
 
 _DEFAULT_BATCH_SIZE = 16
 
 
 def _checked(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    check_logits_are_numbers(not scores.isnan().any())
+    if scores.isnan().any():
+        raise NaNLogitsError
     return scores
 
 
@@ -35,7 +37,7 @@ def _images_of(request: Request) -> dict[str, tuple[PreparedMedium, Tensors]]:
 
 class PlainBackend:
     def __init__(self, local: LocalModel, batch_size: int | None = None) -> None:
-        self.local = local
+        self.local, self.model = local, inference_view(local.model)
         self.batch_size = BatchSize(batch_size or _DEFAULT_BATCH_SIZE)
 
     def check(self, messages: list[Message], reserved_tokens: int) -> int:
@@ -81,7 +83,7 @@ class PlainBackend:
         return batch
 
     def _generate(self, batch: list[Request]) -> list[Completion]:
-        local, model = self.local, self.local.model
+        local, model = self.local, self.model
         inputs = self._inputs(batch)
         prompt_length = inputs["input_ids"].shape[1]
         if len(batch) > 1 and local.room_for_reply(prompt_length, batch[0].max_new_tokens) < batch[0].max_new_tokens:
@@ -104,7 +106,7 @@ class PlainBackend:
                 generation_config=config,
                 tokenizer=local.encoder.tokenizer,
                 synced_gpus=False,
-                logits_processor=LogitsProcessorList([_checked]),
+                logits_processor=LogitsProcessorList([_checked, *local.logits_processors]),
             )
 
         logprobs = None
@@ -117,7 +119,7 @@ class PlainBackend:
         ]
 
     def _inputs(self, batch: list[Request]) -> dict[str, Any]:
-        encoder, model = self.local.encoder, self.local.model
+        encoder, model = self.local.encoder, self.model
         media = [media_of(request.messages) for request in batch]
         if not takes_encoded_images(model) or any(medium.kind == "audio" for row in media for medium in row):
             texts = [encoder.template.render(request.messages, add_generation_prompt=True) for request in batch]

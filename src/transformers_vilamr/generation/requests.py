@@ -3,12 +3,26 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from ..chat.messages import Message
 from ..errors import InputError, RowError
 
 FinishReason = Literal["stop", "length"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How the engine chooses a request's tokens. The fields mean what they do in Transformers."""
+
+    temperature: float = 0.0  # Greedy.
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    suppress_tokens: tuple[int, ...] = ()
+    stop_strings: tuple[str, ...] = ()
+    logits_processors: tuple[Callable[..., Any], ...] = ()
 
 
 @dataclasses.dataclass
@@ -21,6 +35,7 @@ class Completion:
     # What the back end kept of its work, if the request asked it to.
     context: object = None
     thoughts: str | None = None
+    token_ids: Sequence[int] = ()  # From a local model, with the stop token.
 
 
 @dataclasses.dataclass
@@ -35,6 +50,7 @@ class Request:
     context: object = None  # From an earlier completion, whose chat starts like this one.
     keep_context: bool = False
     needs_logprobs: bool = False
+    sampling: Sampling | None = None  # For the engine, in place of its default.
     on_text: Callable[[str], None] | None = None
     # In place of `then`, if this request fails but others may succeed. Without it, the run stops.
     on_error: Callable[[Exception], Sequence[Request]] | None = None

@@ -49,9 +49,24 @@ def model_fingerprint(model: PreTrainedModel, processor: ProcessorMixin | None) 
 
 def weights_digest(model: torch.nn.Module) -> str:
     """A digest of the weights of a model or of one of its parts, with the state of its adapters."""
+    return digest([*map(tensor_digest, _weights(model)), _adapter_states(model)])
+
+
+def weights_stamp(model: torch.nn.Module) -> str:
+    """
+    A quick sign, within one process, of a change to the weights or the adapters.
+
+    PyTorch counts writes, but not those through `.data`, which merging an adapter makes. So it also samples the values.
+    """
+    weights = [weight for weight in model.parameters() if weight.numel()]
+    writes = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
+    samples = torch.cat([weight.data[(0,) * (weight.ndim - 1)].reshape(-1)[:8].float() for weight in weights])
+    return digest([writes, samples.tolist(), _adapter_states(model)])
+
+
+def _adapter_states(model: torch.nn.Module) -> list[list[Any]]:
     layers = [module for module in model.modules() if hasattr(module, "adapter_layer_names")]
-    adapters = [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in layers]
-    return digest([*map(tensor_digest, _weights(model)), adapters])
+    return [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in layers]
 
 
 def _weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:

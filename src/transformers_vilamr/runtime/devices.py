@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -22,6 +23,11 @@ def device_for(model: torch.nn.Module) -> torch.device:
     if is_launched or sum(weight.nbytes for weight in model.parameters()) > free_memory(device):
         return torch.device("cpu")
     return device
+
+
+def upload(values: Any, device: torch.device) -> torch.Tensor:
+    """A blocking copy would make the host wait for all the work that the device has queued."""
+    return torch.as_tensor(values).to(device, non_blocking=True)
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

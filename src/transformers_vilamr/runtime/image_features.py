@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedModel, logging
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from .devices import Tensors
+from .devices import Tensors, upload
 from .families import DEEPSTACK, family_of, layer_kinds, without_adapters
 
 logger = logging.get_logger(__name__)
@@ -83,8 +83,8 @@ class _EncoderOutput(BaseModelOutputWithPooling):
 
 
 def to_model(inputs: Tensors, model: PreTrainedModel) -> Tensors:
-    device, dtype = model.device, model.dtype
-    return {name: tensor.to(device, dtype if tensor.is_floating_point() else None) for name, tensor in inputs.items()}
+    moved = {name: upload(tensor, model.device) for name, tensor in inputs.items()}
+    return {name: tensor.to(model.dtype) if tensor.is_floating_point() else tensor for name, tensor in moved.items()}
 
 
 def concatenate(tensors: Sequence[Tensors]) -> Tensors:

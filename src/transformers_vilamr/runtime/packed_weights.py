@@ -1,4 +1,12 @@
-"""Linear layers whose weights stay in oneDNN's own layout. A CPU would otherwise rearrange them at every call."""
+"""
+Linear layers on an x86 CPU, with a copy of their weights in the layout of a faster kernel.
+
+Decoding is bound by reading the weights. Most are stored in 16 bits, so FBGEMM can read them as such and still compute
+in float32. Others go to oneDNN, which would otherwise rearrange them at every call.
+"""
+
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -6,41 +14,88 @@ from torch.nn import functional as F
 
 from .devices import free_memory, has_fast_bfloat16
 
-# Packing costs about as much as this many small calls save, so a short job is left alone.
-_CALLS_BEFORE_PACKING = 8
-_TOKENS_PER_SMALL_CALL = 128
+# Packing costs about as much as this many calls of one token save, so a short job is left alone.
+_CALLS_BEFORE_PACKING = 12
+_TOKENS_WORTH_A_CALL = 128
 # The packed weights are a second copy.
 _SHARE_OF_MEMORY = 0.25
 # oneDNN compiles a kernel for each number of tokens, and keeps it. Padding leaves few such numbers.
 _TOKEN_MULTIPLE = 16
+# Layers of one module that take the same input, and so can be one call.
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
+_SIBLINGS += (("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),)
+
+type _Kernel = Callable[[torch.Tensor], torch.Tensor]
 
 
-class _PackedForward:
-    def __init__(self, layer: nn.Linear) -> None:
-        self._layer = layer
+class _PackedLayers:
+    """The first of them to be called computes the outputs of all."""
+
+    def __init__(self, layers: list[nn.Linear]) -> None:
+        self._layers, self._sizes = layers, [layer.out_features for layer in layers]
         self._calls = 0
-        self._weight: torch.Tensor | None = None
+        self._kernel: _Kernel | None = None
+        self._input: torch.Tensor | None = None
+        self._outputs: dict[int, torch.Tensor] = {}
 
-    def __call__(self, input: torch.Tensor) -> torch.Tensor:
-        tokens = input.shape[:-1].numel()
-        self._calls += 1 + tokens // _TOKENS_PER_SMALL_CALL
-        if self._calls <= _CALLS_BEFORE_PACKING or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-            return nn.Linear.forward(self._layer, input)
-        if self._weight is None:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._layer.weight, _TOKEN_MULTIPLE)
-        if tokens > _TOKEN_MULTIPLE and (padding := -tokens % _TOKEN_MULTIPLE):
-            output = self._packed(F.pad(input.reshape(tokens, -1), (0, 0, 0, padding)))
-            return output[:tokens].view(*input.shape[:-1], -1)
-        return self._packed(input)
+    def forward(self, index: int, input: torch.Tensor) -> torch.Tensor:
+        if input is not self._input or index not in self._outputs:
+            if self._kernel is None:
+                self._calls += 1 + input.shape[:-1].numel() // _TOKENS_WORTH_A_CALL
+                if self._calls <= _CALLS_BEFORE_PACKING * len(self._layers) or torch.is_autocast_enabled("cpu"):
+                    return nn.Linear.forward(self._layers[index], input)
+                self._kernel = _pack(self._layers)
+            if len(self._layers) == 1:
+                return self._kernel(input)
+            self._input, self._outputs = input, dict(enumerate(self._kernel(input).split_with_sizes(self._sizes, -1)))
+        output = self._outputs.pop(index)
+        if not self._outputs:
+            self._input = None
+        return output
 
-    def _packed(self, input: torch.Tensor) -> torch.Tensor:
-        return torch.ops.mkldnn._linear_pointwise.default(input, self._weight, self._layer.bias, "none", [], "")
+
+def _pack(layers: list[nn.Linear]) -> _Kernel:
+    weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    if weight.dtype == torch.float32 and is_stored_in_16_bits(weight):
+        packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        return lambda input: torch.ops.quantized.linear_dynamic_fp16(input, packed)
+    return functools.partial(_onednn_linear, torch.ops.mkldnn._reorder_linear_weight(weight, _TOKEN_MULTIPLE), bias)
+
+
+def is_stored_in_16_bits(weight: torch.Tensor) -> bool:
+    """Float16 holds a bfloat16 too, except for the last bits of the tiniest, which float32's sums round away anyway."""
+    for rows in weight.split(256):  # A few at a time stay in the processor's cache.
+        lowest, highest = rows.aminmax()
+        error = max(map(abs, (rows.half() - rows).aminmax()))
+        if not error <= 2**-22 * max(-lowest, highest):
+            return False
+    return True
+
+
+def _onednn_linear(weight: torch.Tensor, bias: torch.Tensor | None, input: torch.Tensor) -> torch.Tensor:
+    tokens = input.shape[:-1].numel()
+    if tokens > _TOKEN_MULTIPLE and (padding := -tokens % _TOKEN_MULTIPLE):
+        output = _onednn_linear(weight, bias, F.pad(input.reshape(tokens, -1), (0, 0, 0, padding)))
+        return output[:tokens].view(*input.shape[:-1], -1)
+    return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
 
 
 def pack_weights(view: nn.Module) -> None:
-    """It changes the layers, so it is for an `inference_view`, and the weights must stay as they are."""
-    for layer in _packable_layers(view):
-        layer.forward = _PackedForward(layer)  # type: ignore[method-assign]
+    """It changes the layers, so it is for an `inference_view` without gradients, whose weights stay as they are."""
+    remaining = set(_packable_layers(view))
+    groups = []
+    for module in view.modules():
+        children = {name: getattr(child, "base_layer", child) for name, child in module.named_children()}
+        for names in _SIBLINGS:
+            group = [children[name] for name in names if children.get(name) in remaining]
+            if len({(layer.in_features, layer.weight.dtype, layer.bias is None) for layer in group}) == 1:
+                groups.append(group)
+                remaining -= set(group)
+    for group in [*groups, *([layer] for layer in remaining)]:
+        packed = _PackedLayers(group)
+        for index, layer in enumerate(group):
+            layer.forward = functools.partial(packed.forward, index)  # type: ignore[method-assign]
 
 
 def _packable_layers(model: nn.Module) -> list[nn.Linear]:

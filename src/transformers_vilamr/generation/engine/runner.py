@@ -6,16 +6,24 @@ from collections.abc import Sequence
 
 import torch
 
-from ...runtime.attention import delegate_attention, kernels_for_changing_shapes
+from ...runtime.attention import Attend, delegate_attention, kernels_for_changing_shapes
 from ...runtime.cpu_attention import use_fast_vision_attention
+from ...runtime.devices import Tensors, upload
 from ...runtime.families import LayerKind, without_adapters
 from ...runtime.image_features import concatenate, to_model
 from ...runtime.packed_weights import pack_weights
+from ...runtime.views import inference_view
 from ..local import LocalModel
-from .cache import CachedAttention, KeyValueCache, Span
+from .attention import KEY_MULTIPLE, CachedAttention, Span
+from .cache import KeyValueCache, rounded_up
+from .cuda_graphs import CudaGraphs, has_hooks, row_bucket
+from .decoding import DecodingAttention
+from .prefixes import Prefix
 from .request import RunningRequest
-from .sampling import TokenChooser
 from .states import CachedRecurrence, Piece, StateCache
+
+# Each length of the keys needs a CUDA graph of its own.
+_GRAPH_KEY_MULTIPLE = 1024
 
 
 class _HeadOnLastTokens(torch.nn.Module):
@@ -24,71 +32,35 @@ class _HeadOnLastTokens(torch.nn.Module):
     def __init__(self, head: torch.nn.Module) -> None:
         super().__init__()
         self.head = head
-        self.places = torch.empty(0)
+        self.places: torch.Tensor | None = None
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        return self.head(hidden_states[:, self.places])
+        return self.head(hidden_states if self.places is None else hidden_states[:, self.places])
 
 
 class Runner:
-    """It changes the modules of `local.model`, which is a view of the caller's."""
+    """It holds the caches, in which the running requests have the first slots, and a view of the model."""
 
     def __init__(self, local: LocalModel, kinds: Sequence[LayerKind]) -> None:
-        self.model, self.kinds = local.model, kinds
+        self.model, self.kinds = inference_view(local.model), kinds
         self.device, self.dtype = self.model.device, self.model.dtype
+        self.is_recurrent = any(kind.recurrent_module for kind in kinds)
         self.cache, self.states = KeyValueCache(), StateCache()
-        self.chooser = TokenChooser(local.config)
+        self._position_axes = local.encoder.family.position_axes  # type: ignore[union-attr]
         inner = without_adapters(self.model)
         delegate_attention(inner, kinds)
         use_fast_vision_attention(inner)
         pack_weights(inner)
         self._head = _HeadOnLastTokens(inner.get_output_embeddings())
         inner.set_output_embeddings(self._head)
-
-    def step(self, running: Sequence[RunningRequest]) -> None:
-        """Give each request its next token. Those that have just joined come last, and are prefilled in this pass."""
-        fed = [one.next_ids() for one in running]
-        logits = self._forward(running, fed)
-        chosen = self.chooser.choose(logits, [one.ids for one in running], [one.generator for one in running])
-        logprobs = {}
-        if scored := [slot for slot, one in enumerate(running) if one.request.needs_logprobs]:
-            # Read together, since each read waits for a GPU.
-            values = logits[scored].float().log_softmax(-1)[range(len(scored)), [chosen[slot] for slot in scored]]
-            logprobs = dict(zip(scored, values.tolist(), strict=True))
-        for slot, (one, ids, token) in enumerate(zip(running, fed, chosen, strict=True)):
-            one.num_cached += len(ids)
-            if one.num_cached == len(one.ids) < one.max_length:
-                one.ids.append(token)
-                if one.request.needs_logprobs:
-                    one.logprobs.append(logprobs[slot])
-
-    def _forward(self, running: Sequence[RunningRequest], fed: list[list[int]]) -> torch.Tensor:
-        """The logits after each request's last token."""
-        decoding = sum(one.is_decoding for one in running)
-        spans = [Span(one.num_cached, len(ids), one.next_reach()) for one, ids in zip(running, fed, strict=True)]
-        positions = torch.cat([one.next_positions() for one in running], dim=1)
-        media = concatenate([span.prepared.tensors for one in running[decoding:] for span in one.unread_media()])
-        self._head.places = torch.tensor([end - 1 for end in itertools.accumulate(map(len, fed))], device=self.device)
-        recur = None
-        if any(kind.recurrent_module for kind in self.kinds):
-            starts = itertools.accumulate(map(len, fed), initial=0)
-            pieces = map(_pieces, range(len(running)), running, itertools.pairwise(starts), strict=True)
-            recur = CachedRecurrence(self.states, list(pieces), self.device)
-        with kernels_for_changing_shapes(self.device):
-            return self.model(
-                input_ids=torch.tensor([list(itertools.chain(*fed))], device=self.device),
-                position_ids=positions.unsqueeze(1).squeeze(0).to(self.device),
-                use_cache=False,
-                attend=CachedAttention(
-                    self.cache, [spans[:decoding], spans[decoding:]], self.device, self.kinds, recur
-                ),
-                **to_model(media, self.model) if media else {},
-            ).logits[0]
+        may_capture = not local.config.disable_compile and not has_hooks(inner)
+        self._graphs = CudaGraphs(self._decode, self.device) if may_capture and self.device.type == "cuda" else None
 
     def cache_bytes(self) -> tuple[int, int]:
         """For each token, and for each request: its recurrent states, and two checkpoints of them."""
         config, per_token, per_request = self.model.config.get_text_config(), 0, 0
-        for layer, kind in zip(config.per_layer_config, self.kinds, strict=True):
+        own_layers = len(self.kinds) - getattr(config, "num_kv_shared_layers", 0)
+        for layer, kind in zip(config.per_layer_config, self.kinds[:own_layers], strict=False):
             if kind.recurrent_module:
                 sizes = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
                 per_request += 3 * torch.float32.itemsize * math.prod(getattr(layer, size, 0) for size in sizes)
@@ -98,12 +70,91 @@ class Runner:
                 per_token += 2 * heads * head_size * self.dtype.itemsize
         return per_token, per_request
 
+    def resize(self, slots: int, tokens: int, running: Sequence[RunningRequest]) -> None:
+        if self._graphs:
+            self._graphs.clear()
+        self.cache.resize(slots, tokens, [one.num_cached for one in running])
+        self.states.resize(slots, len(running))
+
+    def free(self) -> None:
+        self.cache, self.states = KeyValueCache(), StateCache()
+        self.resize(0, 0, [])
+
+    def start(self, slot: int, one: RunningRequest) -> None:
+        """Fill the slot with what the request's prefix holds of it."""
+        one.num_cached, one.checkpoints = one.reusable, {}
+        if one.prefix and one.num_cached:
+            self.cache.restore(slot, one.prefix.snapshot, one.num_cached)
+            if one.prefix.checkpoints:
+                one.checkpoints = {one.num_cached: one.prefix.checkpoints[one.num_cached]}
+        self.states.restore(slot, one.checkpoints.get(one.num_cached))
+
+    def save(self, slot: int, one: RunningRequest) -> Prefix:
+        has_decoded = one.num_cached > one.prompt_length
+        checkpoints = one.checkpoints | ({one.num_cached: self.states.save(slot)} if has_decoded else {})
+        identity = [*one.identity, *one.generated][: one.num_cached]
+        return Prefix(identity, self.cache.save(slot, one.num_cached), checkpoints if self.is_recurrent else None)
+
+    def move(self, source: int, target: int, one: RunningRequest) -> None:
+        self.cache.move(source, target, one.num_cached)
+        self.states.move(source, target)
+
+    def step(self, running: Sequence[RunningRequest]) -> torch.Tensor:
+        """Read each request's next tokens into the caches, and give the logits after its last one."""
+        fed = [one.next_ids() for one in running]
+        with kernels_for_changing_shapes(self.device):
+            if all(one.is_decoding and len(ids) == 1 for one, ids in zip(running, fed, strict=True)):
+                logits = self._decoding_step(running)
+            else:
+                logits = self._prefilling_step(running, fed)
+        for one, ids in zip(running, fed, strict=True):
+            one.num_cached += len(ids)
+        return logits
+
+    def _decoding_step(self, running: Sequence[RunningRequest]) -> torch.Tensor:
+        inputs = [(one.ids[-1], one.num_cached, one.num_cached + one.position_shift) for one in running]
+        key_length = max(one.num_cached for one in running) + 1
+        if self._graphs is None:
+            return self._decode(upload(inputs, self.device), rounded_up(key_length, KEY_MULTIPLE))
+        # The rows that fill up the bucket write to free slots.
+        inputs += [(inputs[0][0], 0, 0)] * (min(row_bucket(len(running)), self.cache.slots) - len(running))
+        key_length = min(rounded_up(key_length, _GRAPH_KEY_MULTIPLE), self.cache.tokens)
+        return self._graphs(upload(inputs, self.device), key_length)[: len(running)]
+
+    def _decode(self, inputs: torch.Tensor, key_length: int) -> torch.Tensor:
+        """`inputs` has a row for each slot: its token, that token's place in the cache, and its position id."""
+        ids, places, positions = inputs.T.contiguous()
+        self._head.places = None
+        attend = DecodingAttention(self.cache, self.states, self.kinds, places, key_length)
+        return self._forward(ids, positions.expand(self._position_axes, -1), attend, {})
+
+    def _prefilling_step(self, running: Sequence[RunningRequest], fed: list[list[int]]) -> torch.Tensor:
+        spans = [Span(one.num_cached, len(ids), one.next_reach()) for one, ids in zip(running, fed, strict=True)]
+        bounds, recur = list(itertools.accumulate(map(len, fed), initial=0)), None
+        if self.is_recurrent:
+            pieces = map(_pieces, range(len(running)), running, itertools.pairwise(bounds), strict=True)
+            recur = CachedRecurrence(self.states, list(pieces), self.device)
+        media = [one.pixels[span.medium.digest]().tensors for one in running for span in one.media_from(one.num_cached)]
+        self._head.places = upload([end - 1 for end in bounds[1:]], self.device)
+        return self._forward(
+            upload(list(itertools.chain(*fed)), self.device),
+            upload(torch.cat([one.next_positions() for one in running], dim=1), self.device),
+            CachedAttention(self.cache, spans, self.device, self.kinds, recur),  # type: ignore[arg-type]
+            to_model(concatenate(media), self.model),
+        )
+
+    def _forward(self, ids: torch.Tensor, positions: torch.Tensor, attend: Attend, media: Tensors) -> torch.Tensor:
+        positions = positions.unsqueeze(1).squeeze(0)
+        return self.model(input_ids=ids[None], position_ids=positions, use_cache=False, attend=attend, **media).logits[
+            0
+        ]
+
 
 def _pieces(slot: int, one: RunningRequest, places: tuple[int, int]) -> list[Piece]:
     """A prompt that others will follow is read in two pieces, so that the state between them can be kept."""
-    start, end = places
-    cut = start + one.shared_length - one.num_cached
-    if not (one.request.keep_context and start < cut < end):
+    (start, end), length = places, one.checkpoint_length
+    cut = start + length - one.num_cached
+    if not start < cut < end:
         return [Piece(slot, range(start, end))]
-    one.checkpoints = {one.shared_length: {}}
-    return [Piece(slot, range(start, cut), one.checkpoints[one.shared_length]), Piece(slot, range(cut, end))]
+    one.checkpoints = {length: {}}
+    return [Piece(slot, range(start, cut), one.checkpoints[length]), Piece(slot, range(cut, end))]

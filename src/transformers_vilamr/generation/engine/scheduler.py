@@ -1,23 +1,26 @@
 """Continuous batching: which requests run in each step. They join and leave the batch at any step."""
 
 import collections
+import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
-from ...chat.messages import Message
 from ...chat.thoughts import without_half_a_mark
-from ...errors import InputError
+from ...errors import InputError, blaming_input
+from ...runs.fingerprints import weights_stamp
 from ...runtime.devices import free_memory
 from ...runtime.families import LayerKind
-from ..local import BatchSize, LocalModel
-from ..requests import RequestQueue
-from .cache import KeyValueCache
+from ..local import BatchSize, LocalModel, NaNLogitsError
+from ..requests import Completion, Request, Sampling
+from .cache import rounded_up
+from .prefixes import Prefix, PrefixCache
 from .request import RunningRequest
 from .runner import Runner
-from .states import StateCache
+from .sampling import choose, warpers_of
 
 
 class _StepLimits(NamedTuple):
@@ -31,125 +34,266 @@ class _StepLimits(NamedTuple):
 # A CPU encodes fastest while one image's activations stay in its cache.
 _CPU_LIMITS = _StepLimits(requests=64, prefill_tokens=256, new_media=1)
 _ACCELERATOR_LIMITS = _StepLimits(requests=256, prefill_tokens=4096, new_media=64)
-# The rest is for the KV cache's growth, the contexts that wait for their follow-ups, and the activations.
-_CACHE_SHARE_OF_MEMORY = 0.6
-# Waiting contexts leave this much to the activations.
-_RESERVED_SHARE_OF_MEMORY = 0.1
+# Of the memory that is free at the start: for the running requests, and what prefixes leave to the activations.
+_CACHE_SHARE_OF_MEMORY, _RESERVED_SHARE_OF_MEMORY = 0.6, 0.1
+# A slot's length is a multiple of this, so that a slightly longer request needs no new cache.
+_TOKEN_MULTIPLE = 128
+_THREADS_FOR_IMAGES = 4
+
+
+class Outcome(NamedTuple):
+    request: Request
+    result: Completion | Exception
 
 
 class Engine:
-    """The `Backend` for models that can run unpadded."""
+    """
+    `submit` requests at any time, and call `step` while `is_busy`. One thread drives it.
 
-    def __init__(self, local: LocalModel, kinds: Sequence[LayerKind], batch_size: int | None = None) -> None:
-        self.local = local
-        self.runner = runner = Runner(local, kinds)
-        self.limits = _CPU_LIMITS if runner.device.type == "cpu" else _ACCELERATOR_LIMITS
+    Args:
+        sampling: For the requests that have none of their own.
+        batch_size: The most requests that run together.
+        prefix_bytes: The memory in which the prefixes and replies of `keep_context` requests stay for later ones.
+            Such an engine is long-lived, and notices if the weights change while it is not busy.
+    """
+
+    def __init__(
+        self,
+        local: LocalModel,
+        kinds: Sequence[LayerKind],
+        sampling: Sampling,
+        batch_size: int | None = None,
+        prefix_bytes: float = 0,
+    ) -> None:
+        self.local, self.kinds, self.sampling, self._prefix_bytes = local, kinds, sampling, prefix_bytes
+        self._start_afresh()
+        is_cpu, config = self.runner.device.type == "cpu", local.model.config
+        self.limits = _CPU_LIMITS if is_cpu else _ACCELERATOR_LIMITS
         self.batch_size = BatchSize(batch_size or self.limits.requests)
-        free = free_memory(runner.device)
-        self.memory, self.reserved_memory = _CACHE_SHARE_OF_MEMORY * free, _RESERVED_SHARE_OF_MEMORY * free
-        self.token_bytes, self.request_bytes = runner.cache_bytes()
-        self.stop_tokens = set(local.config.eos_token_id)
-        config = local.model.config
-        self.placeholders = {getattr(config, f"{kind}_token_id", None) for kind in ("image", "audio", "video")}
-        self.running: list[RunningRequest] = []  # By their slots in the KV cache.
+        self._free_at_start = free_memory(self.runner.device)
+        self._token_bytes, self._request_bytes = self.runner.cache_bytes()
+        self._stop_tokens = set(local.config.eos_token_id)
+        self._placeholders = {getattr(config, f"{kind}_token_id", None) for kind in ("image", "audio", "video")}
+        # On a CPU, another thread would only take a core from the model.
+        self._threads = None if is_cpu else ThreadPoolExecutor(_THREADS_FOR_IMAGES)
+        self.running: list[RunningRequest] = []  # By their slots.
         self.waiting: collections.deque[RunningRequest] = collections.deque()
+        self._outcomes: list[Outcome] = []
 
-    def check(self, messages: list[Message], reserved_tokens: int) -> int:
-        return self.local.check(messages, reserved_tokens)
+    def _start_afresh(self) -> None:
+        self.runner, self._prefixes = Runner(self.local, self.kinds), PrefixCache(self._prefix_bytes)
+        self._stamp = weights_stamp(self.local.model) if self._prefix_bytes else None
 
-    def run(self, queue: RequestQueue) -> None:
-        # Inference mode is a little faster, but FSDP cannot train on with weights that it gathered there.
-        with torch.no_grad() if torch.distributed.is_initialized() else torch.inference_mode():
-            while True:
-                try:
-                    self._admit(queue)
-                    if not self.running:
-                        return
-                    self.runner.step(self.running)
-                except RuntimeError as error:
-                    if len(self.running) <= 1 or not should_reduce_batch_size(error):
-                        raise
-                    self._restart_with_half_the_batch()
-                self._stream()
-                self._release_finished(queue)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.running or self.waiting or self._outcomes)
 
-    def _admit(self, queue: RequestQueue) -> None:
+    @property
+    def wants_requests(self) -> bool:
+        """Whether too few are waiting to fill the next step, and to have their images prepared ahead."""
+        return sum(1 + len(one.twins) for one in self.waiting) < self.limits.requests // 4
+
+    def submit(self, request: Request) -> None:
+        """Its outcome comes from a later `step`."""
+        if self._stamp and not self.is_busy and weights_stamp(self.local.model) != self._stamp:
+            self._start_afresh()
+        sampling = request.sampling or self.sampling
+        try:
+            with blaming_input("Its sampling settings cannot be used"):
+                warpers_of(sampling.temperature or 1, sampling.top_k, sampling.top_p, sampling.min_p)
+            one = RunningRequest(request, sampling, self.local, self.kinds)
+            self.local.check_length(one.prompt_length)
+        except InputError as error:
+            self._outcomes.append(Outcome(request, error))
+        else:
+            self._enqueue(one)
+
+    def _enqueue(self, one: RunningRequest) -> None:
+        prefix = one.prefix = self._prefixes.longest(one.opening, one.identity, one.reply_key)
+        one.request.context = None  # It only kept the prefix alive.
+        if prefix and prefix.reply and prefix.reply_key == one.reply_key:
+            one.ids, one.logprobs = one.ids + prefix.reply[0], prefix.reply[1]
+            self._stream(one, is_finished=True)
+            self._complete(one, prefix)
+        elif one.adds_nothing:
+            self._complete(one, prefix)
+        elif twin := next((other for other in self.waiting if other.prompt_key == one.prompt_key), None):
+            twin.twins.append(one)
+        else:
+            self._prepare_media(one)
+            # A follow-up goes first, since its prefix takes memory while it waits.
+            self.waiting.insert(0 if prefix else len(self.waiting), one)
+
+    def _prepare_media(self, one: RunningRequest) -> None:
+        for span in one.media_from(one.reusable):
+            if span.medium.digest not in one.pixels:
+                job = functools.partial(self.local.encoder.media.prepare, span.medium)
+                one.pixels[span.medium.digest] = (
+                    self._threads.submit(job).result if self._threads else functools.cache(job)
+                )
+
+    def abort(self, request: Request) -> None:
+        """Drop a request, wherever it is. It gets no outcome."""
+        self._outcomes = [outcome for outcome in self._outcomes if outcome.request is not request]
+        for one in [*self.running, *self.waiting]:
+            one.twins = [twin for twin in one.twins if twin.request is not request]
+            if one.request is request:
+                with _without_gradients():
+                    self._remove(one)
+
+    def step(self) -> list[Outcome]:
+        """Give each running request its next token, and return the requests that have ended."""
+        with _without_gradients():
+            try:
+                self._admit()
+                if self.running:
+                    self._advance()
+            except RuntimeError as error:
+                if not should_reduce_batch_size(error):
+                    raise
+                self._make_room(error.with_traceback(None))  # Its frames hold the activations.
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def _admit(self) -> None:
         # A placeholder that a model generated would be mistaken for part of a new request's image.
-        if any(self.placeholders.intersection(one.ids[one.num_cached :]) for one in self.running):
+        if self.waiting and any(self._placeholders.intersection(one.ids[one.num_cached :]) for one in self.running):
             return
         _, prefill_tokens, new_media = self.limits
-        batch_size = self.batch_size.current
-        while len(self.running) < batch_size and prefill_tokens > 0 and new_media > 0 and self._has_next(queue):
-            longest = max(one.max_length for one in (self.waiting[0], *self.running))
-            if (
-                self.running
-                and (len(self.running) + 1) * (longest * self.token_bytes + self.request_bytes) > self.memory
-            ):
-                return
-            self.running.append(new := self.waiting.popleft())
-            if new.context and new.reusable:
-                new.num_cached = new.reusable
-                self.runner.cache.restore(new.context.snapshot, [one.num_cached for one in self.running])
-            self.runner.states.restore(len(self.running) - 1, new.checkpoints.get(new.num_cached))
-            new.context = new.request.context = None  # The last follow-up to start frees the snapshot.
-            prefill_tokens -= new.prompt_length - new.num_cached
-            new_media -= len(new.unread_media())
-
-    def _has_next(self, queue: RequestQueue) -> bool:
-        while not self.waiting and (request := queue.pop()):
+        while self.waiting and len(self.running) < self.batch_size.current and min(prefill_tokens, new_media) > 0:
+            new = self.waiting[0]
+            # A request ahead of it may have left a longer prefix since.
+            new.prefix = self._prefixes.longest(new.opening, new.identity, None)
+            self._prepare_media(new)
+            unread = new.media_from(new.reusable)
             try:
-                new = RunningRequest(request, self.local, self.runner.kinds)
+                for span in unread:
+                    new.pixels[span.medium.digest]()
             except InputError as error:
-                queue.fail(request, error)
-            except RuntimeError:  # If memory ran out, the run goes on, and must not be without this request.
-                queue.put_back([request])
-                raise
-            else:
-                if new.adds_nothing:
-                    queue.complete(request, self.local.completion([], None, new.context))
-                else:
-                    self.waiting.append(new)
-        return bool(self.waiting)
-
-    def _is_finished(self, one: RunningRequest) -> bool:
-        return len(one.ids) >= one.max_length or (len(one.ids) > one.prompt_length and one.ids[-1] in self.stop_tokens)
-
-    def _stream(self) -> None:
-        for one in self.running:
-            if one.request.on_text and one.generated:
-                text = self.local.decode(one.generated).reply
-                if not self._is_finished(one):
-                    text = without_half_a_mark(text.rstrip("\ufffd"))  # That stands for half of a character.
-                if text.startswith(one.streamed_text) and (new := text.removeprefix(one.streamed_text)):
-                    one.request.on_text(new)
-                    one.streamed_text = text
-
-    def _release_finished(self, queue: RequestQueue) -> None:
-        """The last request takes over each freed slot, so that the running ones stay one slice of the KV cache."""
-        cache, states = self.runner.cache, self.runner.states
-        for slot in reversed(range(len(self.running))):
-            if not self._is_finished(one := self.running[slot]):
+                self._fail(new, error)
                 continue
-            is_kept = one.request.keep_context and self._has_room_for_context(one)
-            context = one.to_context(cache.save(slot, one.num_cached), states.save(slot)) if is_kept else None
-            if (last := self.running.pop()) is not one:
-                cache.move(len(self.running), slot, last.num_cached)
-                states.move(len(self.running), slot)
-                self.running[slot] = last
-            logprobs = one.logprobs if one.request.needs_logprobs else None
-            queue.complete(one.request, self.local.completion(one.generated, logprobs, context))
-            self.batch_size.count_finished()
+            if not self._reserve_slot(new):
+                return
+            self.runner.start(len(self.running), new)
+            self.running.append(self.waiting.popleft())
+            new.prefix = None  # The last follow-up to start frees it.
+            prefill_tokens -= new.prompt_length - new.num_cached
+            new_media -= len(unread)
 
-    def _has_room_for_context(self, one: RunningRequest) -> bool:
+    def _reserve_slot(self, new: RunningRequest) -> bool:
+        needed, cache = len(self.running) + 1, self.runner.cache
+        if needed <= cache.slots and new.max_length <= cache.tokens:
+            return True
+        tokens = rounded_up(max(one.max_length for one in (new, *self.running)), _TOKEN_MULTIPLE)
+        affordable = int(
+            _CACHE_SHARE_OF_MEMORY * self._free_at_start / (tokens * self._token_bytes + self._request_bytes)
+        )
+        if self.running and needed > affordable:
+            return False
+        # Room for those that wait, and as many again, since each resize copies the cache.
+        expected = 2 * (len(self.running) + sum(1 + len(one.twins) for one in self.waiting)) - 1
+        self.runner.resize(max(needed, min(expected, affordable, self.batch_size.current)), tokens, self.running)
+        return True
+
+    def _advance(self) -> None:
+        running, logits = list(self.running), self.runner.step(self.running)
+        # After a restart, a request is still reading its own reply again, and must not draw another number.
+        rows = [row for row, one in enumerate(running) if one.num_cached == len(one.ids) < one.max_length]
+        logits = logits if len(rows) == len(running) else logits[rows]
+        choices = choose(logits, [running[row] for row in rows]) if rows else []
+        for row, choice in zip(rows, choices, strict=True):
+            if isinstance(choice, NaNLogitsError):
+                self.runner.cache.forget_what_is_not_finite()
+            if isinstance(choice, Exception):
+                self._fail(running[row], choice)
+            else:
+                running[row].ids.append(choice.token)
+                running[row].logprobs.append(choice.logprob)
+        for slot, one in reversed(list(enumerate(self.running))):
+            one.pixels = {}
+            is_finished = self._has_stopped(one) or len(one.ids) >= one.max_length
+            self._stream(one, is_finished)
+            is_kept = is_finished and one.request.keep_context
+            prefix = self._keep(slot, one, is_finished) if is_kept or one.twins else None
+            self._release_twins(one, prefix)
+            if is_finished:
+                self._remove(one)
+                self._complete(one, prefix if is_kept else None)
+                self.batch_size.count_finished()
+
+    def _has_stopped(self, one: RunningRequest) -> bool:
+        if len(one.ids) == one.prompt_length:
+            return False
+        if stops := one.sampling.stop_strings:
+            # A token holds at least a byte.
+            ending = self.local.encoder.tokenizer.decode(
+                one.generated[-max(len(stop.encode()) for stop in stops) - 1 :]
+            )
+            if any(stop in ending for stop in stops):
+                return True
+        return one.ids[-1] in self._stop_tokens
+
+    def _stream(self, one: RunningRequest, is_finished: bool) -> None:
+        if one.request.on_text and one.generated:
+            text = self.local.decode(one.generated).reply
+            if not is_finished:
+                text = without_half_a_mark(text.rstrip("\ufffd"))  # That stands for half of a character.
+            if text.startswith(one.streamed_text) and (new := text.removeprefix(one.streamed_text)):
+                one.request.on_text(new)
+                one.streamed_text = text
+
+    def _keep(self, slot: int, one: RunningRequest, is_finished: bool) -> Prefix | None:
         """A full batch that finishes in one step may have no room for its copies. The follow-ups then prefill again."""
-        needed = one.num_cached * self.token_bytes + self.request_bytes
-        return free_memory(self.runner.device) - needed >= self.reserved_memory
+        room = free_memory(self.runner.device) - _RESERVED_SHARE_OF_MEMORY * self._free_at_start
+        if room < one.num_cached * self._token_bytes + self._request_bytes:
+            return None
+        prefix = self.runner.save(slot, one)
+        # A logits processor may have a state of its own, so its reply cannot be told in advance.
+        if is_finished and one.generated and not one.sampling.logits_processors:
+            prefix.reply_key, prefix.reply = one.reply_key, (one.generated, one.logprobs)
+        self._prefixes.add(one.opening, prefix)
+        return prefix
 
-    def _restart_with_half_the_batch(self) -> None:
-        """Memory ran out. The requests keep what they have generated, and are prefilled again."""
-        self.batch_size.halve(len(self.running))
-        for one in reversed(self.running):
-            one.num_cached = 0
-            self.waiting.appendleft(one)
-        self.running, self.runner.cache, self.runner.states = [], KeyValueCache(), StateCache()
+    def _release_twins(self, one: RunningRequest, prefix: Prefix | None) -> None:
+        for twin in reversed(one.twins):
+            twin.prefix = prefix or twin.prefix
+            self.waiting.appendleft(twin)
+        one.twins = []
+
+    def _remove(self, one: RunningRequest) -> None:
+        """The last request takes over a freed slot, so that the running ones stay one slice of the caches."""
+        if one in self.waiting:
+            self.waiting.remove(one)
+        else:
+            slot, last = self.running.index(one), self.running.pop()
+            if last is not one:
+                self.runner.move(len(self.running), slot, last)
+                self.running[slot] = last
+        self._release_twins(one, None)
+
+    def _complete(self, one: RunningRequest, prefix: Prefix | None) -> None:
+        logprobs = one.logprobs if one.request.needs_logprobs else None
+        completion = self.local.completion(one.generated, logprobs, prefix)
+        completion.finish_reason = "stop" if self._has_stopped(one) else "length"
+        self._outcomes.append(Outcome(one.request, completion))
+
+    def _fail(self, one: RunningRequest, error: Exception) -> None:
+        self._remove(one)
+        self._outcomes.append(Outcome(one.request, error))
+
+    def _make_room(self, error: RuntimeError) -> None:
+        """Memory ran out. The requests keep what they have generated, and half of them are prefilled again."""
+        restarted, self.running = self.running, []
+        self.waiting.extendleft(reversed(restarted))
+        if self.batch_size.current > 1 and len(self.waiting) > 1:
+            self.batch_size.halve(max(len(restarted), 2))
+        else:
+            self._fail(self.waiting[0], error)
+        self._prefixes.release()
+        self.runner.free()
         clear_device_cache(garbage_collection=True)
+
+
+def _without_gradients() -> torch.no_grad | torch.inference_mode:
+    """Inference mode is a little faster, but FSDP cannot train on with weights that it gathered there."""
+    return torch.no_grad() if torch.distributed.is_initialized() else torch.inference_mode()
