@@ -6,7 +6,8 @@ in float32. Others go to oneDNN, which would otherwise rearrange them at every c
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -32,7 +33,8 @@ class _PackedLayers:
     """The first of them to be called computes the outputs of all."""
 
     def __init__(self, layers: list[nn.Linear]) -> None:
-        self._layers, self._sizes = layers, [layer.out_features for layer in layers]
+        self._parameters = [(layer.weight, layer.bias) for layer in layers]
+        self._sizes = [layer.out_features for layer in layers]
         self._calls = 0
         self._kernel: _Kernel | None = None
         self._input: torch.Tensor | None = None
@@ -42,10 +44,10 @@ class _PackedLayers:
         if input is not self._input or index not in self._outputs:
             if self._kernel is None:
                 self._calls += 1 + input.shape[:-1].numel() // _TOKENS_WORTH_A_CALL
-                if self._calls <= _CALLS_BEFORE_PACKING * len(self._layers) or torch.is_autocast_enabled("cpu"):
-                    return nn.Linear.forward(self._layers[index], input)
-                self._kernel = _pack(self._layers)
-            if len(self._layers) == 1:
+                if self._calls <= _CALLS_BEFORE_PACKING * len(self._sizes) or torch.is_autocast_enabled("cpu"):
+                    return F.linear(input, *self._parameters[index])
+                self._kernel = _pack(*zip(*self._parameters, strict=True))
+            if len(self._sizes) == 1:
                 return self._kernel(input)
             self._input, self._outputs = input, dict(enumerate(self._kernel(input).split_with_sizes(self._sizes, -1)))
         output = self._outputs.pop(index)
@@ -54,9 +56,9 @@ class _PackedLayers:
         return output
 
 
-def _pack(layers: list[nn.Linear]) -> _Kernel:
-    weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+def _pack(weights: Sequence[torch.Tensor], biases: Sequence[torch.Tensor]) -> _Kernel:
+    weight = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
+    bias = None if biases[0] is None else torch.cat(list(biases))
     if weight.dtype == torch.float32 and is_stored_in_16_bits(weight):
         packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
         return lambda input: torch.ops.quantized.linear_dynamic_fp16(input, packed)
@@ -84,7 +86,7 @@ def _onednn_linear(weight: torch.Tensor, bias: torch.Tensor | None, input: torch
 def pack_weights(view: nn.Module) -> None:
     """It changes the layers, so it is for an `inference_view` without gradients, whose weights stay as they are."""
     remaining = set(_packable_layers(view))
-    groups = []
+    groups: list[list[Any]] = []
     for module in view.modules():
         children = {name: getattr(child, "base_layer", child) for name, child in module.named_children()}
         for names in _SIBLINGS:
@@ -95,7 +97,7 @@ def pack_weights(view: nn.Module) -> None:
     for group in [*groups, *([layer] for layer in remaining)]:
         packed = _PackedLayers(group)
         for index, layer in enumerate(group):
-            layer.forward = functools.partial(packed.forward, index)  # type: ignore[method-assign]
+            layer.forward = functools.partial(packed.forward, index)
 
 
 def _packable_layers(model: nn.Module) -> list[nn.Linear]:

@@ -8,8 +8,11 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+aten = torch.ops.aten
+
 # Capturing costs about as much as this many replays save.
 _STEPS_BEFORE_CAPTURE = 3
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 # The step's inputs and the number of keys to read -> its logits.
 type Decode = Callable[[torch.Tensor, int], torch.Tensor]
@@ -38,21 +41,20 @@ class _WatchForHostWork(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = operator(*args, **kwargs or {})
         tensors = [one for one in (*args, output) if isinstance(one, torch.Tensor)]
-        reads_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
-        if operator is torch.ops.aten.index.Tensor:  # Its shape depends on the values only if an index is a mask.
-            reads_values = any(index is not None and (index.dtype == torch.bool or index.is_cpu) for index in args[1])
-        is_transfer = (
-            operator.__name__.startswith(("_to_copy", "copy_", "to.")) and len({one.device for one in tensors}) > 1
-        )
-        self.found |= is_transfer or bool(reads_values and tensors[0].is_cuda)
+        waits = operator.overloadpacket in (aten.item, aten.is_nonzero) or _READS_VALUES & set(operator.tags)
+        if operator is aten.index.Tensor:  # Its shape depends on the values only if an index is a mask.
+            waits = any(index is not None and (index.dtype == torch.bool or index.is_cpu) for index in args[1])
+        elif operator.overloadpacket in (aten.to, aten._to_copy, aten.copy_):
+            waits = len({one.device for one in tensors}) > 1
+        self.found |= bool(waits or operator is aten.lift_fresh.default) and any(one.is_cuda for one in tensors)
         return output
 
 
 class CudaGraphs:
     """One for each shape that recurs. They hold the caches' addresses, so they must be cleared when those change."""
 
-    def __init__(self, decode: Decode, device: torch.device) -> None:
-        self._decode, self._device = decode, device
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._stream = torch.cuda.Stream(device)
         self._is_capturable: bool | None = None
         self.clear()
@@ -62,7 +64,7 @@ class CudaGraphs:
         self._steps: collections.Counter[object] = collections.Counter()
         self._pool = torch.cuda.graph_pool_handle()
 
-    def __call__(self, inputs: torch.Tensor, key_length: int) -> torch.Tensor:
+    def __call__(self, decode: Decode, inputs: torch.Tensor, key_length: int) -> torch.Tensor:
         shape = (inputs.shape, key_length)
         if shape in self._graphs:
             graph, its_inputs, logits = self._graphs[shape]
@@ -71,24 +73,24 @@ class CudaGraphs:
             return logits
         self._steps[shape] += 1
         if self._steps[shape] < _STEPS_BEFORE_CAPTURE or self._is_capturable is False:
-            return self._decode(inputs, key_length)
+            return decode(inputs, key_length)
         if self._is_capturable is None:
             with _WatchForHostWork() as watch:
-                logits = self._decode(inputs, key_length)
+                logits = decode(inputs, key_length)
             self._is_capturable = not watch.found
             return logits
-        return self._decode_and_capture(inputs, key_length)
+        return self._decode_and_capture(decode, inputs, key_length)
 
-    def _decode_and_capture(self, inputs: torch.Tensor, key_length: int) -> torch.Tensor:
+    def _decode_and_capture(self, decode: Decode, inputs: torch.Tensor, key_length: int) -> torch.Tensor:
         """The step runs on the capturing stream first, which sets up cuBLAS there. Capturing itself runs nothing."""
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
         # `torch.cuda.graph` would also collect garbage and empty the allocator's cache, which takes far longer.
         with torch.cuda.stream(self._stream):
-            logits = self._decode(inputs, key_length)
+            logits = decode(inputs, key_length)
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                its_logits = self._decode(inputs, key_length)
+                its_logits = decode(inputs, key_length)
             finally:
                 graph.capture_end()
         current.wait_stream(self._stream)

@@ -20,7 +20,7 @@ class DecodingLayer:
         self.is_shared = False
         self.window: int | None = None
         self.bias: torch.Tensor | None = None
-        self.bounds: tuple[torch.Tensor, torch.Tensor] | None = None
+        self.bounds = (self.slots, self.slots)  # For flash attention, which takes them in place of a bias.
         self.state: State = {}
 
     def __call__(
@@ -30,7 +30,7 @@ class DecodingLayer:
         if not self.is_shared:
             storage[:, self.slots, :, self.positions] = torch.cat([key.to(value.dtype), value]).permute(2, 0, 1, 3)
         if self.bias is None:
-            return attend_unpadded(query, storage[:, : len(query)], *self.bounds, 1, self.window, scale)[None]  # type: ignore[misc]
+            return attend_unpadded(query, storage[:, : len(query)], *self.bounds, 1, self.window, scale)[None]
         grouped = query.unflatten(1, (storage.shape[2], -1))
         output = attend_masked(grouped, storage[:, : len(query), :, : self.bias.shape[-1]], self.bias, scale)
         return output.flatten(1, 2)[None]
@@ -73,9 +73,15 @@ class DecodingAttention:
             layer.bias = biases[kind]
 
     def __call__(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, _: float
+        self,
+        layer: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        scale: float | None,
+        dropout: float,
     ) -> torch.Tensor:
-        return self.layers[layer](layer, query, key, value, scale, 0.0)
+        return self.layers[layer](layer, query, key, value, scale, dropout)
 
     def recur(self, layer: int, run: RunRecurrent, hidden_states: torch.Tensor) -> torch.Tensor:
         return self.layers[layer].recur(layer, run, hidden_states)

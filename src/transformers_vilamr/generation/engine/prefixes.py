@@ -22,7 +22,9 @@ class Prefix:
     @property
     def nbytes(self) -> int:
         states = [state for checkpoint in (self.checkpoints or {}).values() for state in checkpoint.values()]
-        return sum(tensor.nbytes for tensors in (self.snapshot, *states) for tensor in tensors.values())
+        return sum(
+            tensor.nbytes for tensor in [*self.snapshot.values(), *(one for state in states for one in state.values())]
+        )
 
     def reusable_for(self, identity: list[int]) -> int:
         """A prompt's last token is always read again, for its logits."""
@@ -59,7 +61,7 @@ class PrefixCache:
             key=lambda prefix: (bool(prefix.reply) and prefix.reply_key == reply_key, prefix.reusable_for(identity)),
             default=None,
         )
-        if best in self._kept:
+        if best is not None and best in self._kept:
             self._kept.move_to_end(best)
         return best
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -48,13 +49,14 @@ class Runner:
         self.cache, self.states = KeyValueCache(), StateCache()
         self._position_axes = local.encoder.family.position_axes  # type: ignore[union-attr]
         inner = without_adapters(self.model)
-        delegate_attention(inner, kinds)
+        # Undoing it breaks reference cycles, which would keep the packed weights until garbage is next collected.
+        weakref.finalize(self, delegate_attention(inner, kinds).close)
         use_fast_vision_attention(inner)
         pack_weights(inner)
         self._head = _HeadOnLastTokens(inner.get_output_embeddings())
         inner.set_output_embeddings(self._head)
         may_capture = not local.config.disable_compile and not has_hooks(inner)
-        self._graphs = CudaGraphs(self._decode, self.device) if may_capture and self.device.type == "cuda" else None
+        self._graphs = CudaGraphs(self.device) if may_capture and self.device.type == "cuda" else None
 
     def cache_bytes(self) -> tuple[int, int]:
         """For each token, and for each request: its recurrent states, and two checkpoints of them."""
@@ -119,7 +121,7 @@ class Runner:
         # The rows that fill up the bucket write to free slots.
         inputs += [(inputs[0][0], 0, 0)] * (min(row_bucket(len(running)), self.cache.slots) - len(running))
         key_length = min(rounded_up(key_length, _GRAPH_KEY_MULTIPLE), self.cache.tokens)
-        return self._graphs(upload(inputs, self.device), key_length)[: len(running)]
+        return self._graphs(self._decode, upload(inputs, self.device), key_length)[: len(running)]
 
     def _decode(self, inputs: torch.Tensor, key_length: int) -> torch.Tensor:
         """`inputs` has a row for each slot: its token, that token's place in the cache, and its position id."""
