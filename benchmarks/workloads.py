@@ -205,6 +205,9 @@ def _with_random_weights(
         model = AutoModelForImageTextToText.from_config(config, dtype=getattr(torch, dtype))
     if text_config.model_type == "gemma4_text":  # Its embeddings are scaled up and tied, which has the same effect.
         model.get_input_embeddings().weight.data.div_(text_config.hidden_size**0.5)
+    if dtype == "float32":  # Real checkpoints are stored in bfloat16, whichever type they are loaded in.
+        for weight in model.parameters():
+            weight.data.copy_(weight.bfloat16())
     # As if it had been loaded from there, so that the trainer does not save it as a base model.
     model.name_or_path = _CONFIG_FOLDER.name
     config.save_pretrained(model.name_or_path)

@@ -10,7 +10,7 @@ import datasets
 import openpyxl
 import pytest
 import torch
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, TrainingArguments
+from transformers import Gemma4TextModel, GenerationConfig, GenerationMixin, PreTrainedModel, TrainingArguments
 from transformers.training_args import _convert_str_dict
 from trl import SFTTrainer
 
@@ -29,6 +29,7 @@ USED = [
         "_forward_hooks",
         "_forward_pre_hooks",
         "_python_dispatch",
+        "_maybe_slice_kv_shared_inputs",
         "_version",
     ),
 ]
@@ -63,6 +64,7 @@ def test_a_private_method_that_we_override_takes_the_same_arguments(ours):
         (SFTTrainer, "_get_dataloader _get_train_sampler _run_epoch _save _save_checkpoint _save_rng_state"),
         (SFTTrainer, "_push_from_checkpoint"),
         (PreTrainedModel, "_can_set_experts_implementation _init_weights _upload_modified_files"),
+        (Gemma4TextModel, "_maybe_slice_kv_shared_inputs"),
         (GenerationMixin, "_prepare_multimodal_encoder_kwargs_for_generation"),
     ],
 )

@@ -4,7 +4,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
-from transformers_vilamr.runtime.packed_weights import is_stored_in_16_bits, pack_weights
+from transformers_vilamr.runtime.packed_weights import float16_scale, pack_weights
 from transformers_vilamr.runtime.views import inference_view
 
 
@@ -56,7 +56,7 @@ def test_sibling_layers_in_one_call_and_weights_read_as_16_bits_give_float32s_re
     torch.manual_seed(0)
     mlp = LlamaMLP(LlamaConfig(hidden_size=64, intermediate_size=96, num_attention_heads=2, mlp_bias=True))
     mlp, inputs = mlp.to(stored_as).float(), torch.randn(3, 2000, 64)
-    assert is_stored_in_16_bits(mlp.up_proj.weight) == (stored_as != torch.float32)
+    assert bool(float16_scale(mlp.up_proj.weight)) == (stored_as != torch.float32)
     with torch.inference_mode():
         view = packed(mlp)
         for rows in (inputs[0], inputs[1], inputs[2, :1]):
@@ -65,6 +65,12 @@ def test_sibling_layers_in_one_call_and_weights_read_as_16_bits_give_float32s_re
         torch.testing.assert_close(view.up_proj(inputs[1]), mlp.up_proj(inputs[1]), atol=1e-6, rtol=1e-5)
 
 
-@pytest.mark.parametrize("scale", [1e-7, 1e6])
-def test_weights_outside_the_range_of_float16_stay_in_float32(scale):
-    assert not is_stored_in_16_bits((torch.randn(8, 8) * scale).bfloat16().float())
+@pytest.mark.parametrize("scale", [1e-7, 1e-3, 1e6])
+def test_weights_outside_the_range_of_float16_lose_nothing(scale):
+    torch.manual_seed(0)
+    layer, inputs = nn.Linear(64, 8), torch.randn(2000, 64)
+    with torch.inference_mode():
+        for weight in layer.parameters():
+            weight.copy_((weight * scale).bfloat16())
+        assert float16_scale(layer.weight)
+        torch.testing.assert_close(packed(layer)(inputs) / scale, layer(inputs) / scale)

@@ -88,5 +88,5 @@ def delegate_attention(model: PreTrainedModel, kinds: Sequence[LayerKind]) -> co
             module = getattr(decoder.layers[layer], kind.recurrent_module)
             own = vars(module).get("forward")
             undo.callback(*(setattr, module, "forward", own) if own else (delattr, module, "forward"))
-            module.forward = delegate_recurrence(layer, module.forward)
+            module.forward = delegate_recurrence(layer, module)
     return undo

@@ -6,6 +6,7 @@ in float32. Others go to oneDNN, which would otherwise rearrange them at every c
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,20 +60,31 @@ class _PackedLayers:
 def _pack(weights: Sequence[torch.Tensor], biases: Sequence[torch.Tensor]) -> _Kernel:
     weight = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
     bias = None if biases[0] is None else torch.cat(list(biases))
-    if weight.dtype == torch.float32 and is_stored_in_16_bits(weight):
-        packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-        return lambda input: torch.ops.quantized.linear_dynamic_fp16(input, packed)
-    return functools.partial(_onednn_linear, torch.ops.mkldnn._reorder_linear_weight(weight, _TOKEN_MULTIPLE), bias)
+    if weight.dtype == torch.bfloat16 or (scale := float16_scale(weight)) is None:
+        return functools.partial(_onednn_linear, torch.ops.mkldnn._reorder_linear_weight(weight, _TOKEN_MULTIPLE), bias)
+    linear, prepack = torch.ops.quantized.linear_dynamic_fp16, torch.ops.quantized.linear_prepack_fp16
+    if scale == 1:
+        packed = prepack(weight, bias)
+        return lambda input: linear(input, packed)
+    packed = prepack(weight * scale, None if bias is None else bias * scale)
+    return lambda input: linear(input, packed).div_(scale)
 
 
-def is_stored_in_16_bits(weight: torch.Tensor) -> bool:
-    """Float16 holds a bfloat16 too, except for the last bits of the tiniest, which float32's sums round away anyway."""
+def float16_scale(weight: torch.Tensor) -> float | None:
+    """
+    A power of two times which float16 holds these weights, or None if they have more bits.
+
+    It holds bfloat16 too, but for the last bits of the tiniest weights, which float32's sums round away anyway.
+    """
+    largest = max(abs(float(extreme)) for extreme in weight.aminmax())
+    if not 0 < largest < math.inf:
+        return None
+    scale = 1.0 if 2**-3 <= largest < 2**15 else 2.0 ** -math.frexp(largest)[1]
     for rows in weight.split(256):  # A few at a time stay in the processor's cache.
-        lowest, highest = rows.aminmax()
-        error = max(map(abs, (rows.half() - rows).aminmax()))
-        if not error <= 2**-22 * max(-lowest, highest):
-            return False
-    return True
+        rows = rows * scale
+        if (rows.half() - rows).abs_().amax() > 2**-22 * largest * scale:
+            return None
+    return scale
 
 
 def _onednn_linear(weight: torch.Tensor, bias: torch.Tensor | None, input: torch.Tensor) -> torch.Tensor:

@@ -190,7 +190,16 @@ class CachedAttention:
             self._cache.layer(layer, value)[:, self._slots, :, self._positions] = new
             self._latest[kind] = key, layer
         storage = self._cache.layers[self._latest[kind][1]][:, : len(self._spans)]
-        query = query[0].to(value.dtype).transpose(0, 1)
+        attention = self if query.shape[2] == key.shape[2] else self._of_last_tokens
+        return attention._attend(query[0].to(value.dtype).transpose(0, 1), storage, scale, kind)
+
+    @functools.cached_property
+    def _of_last_tokens(self) -> CachedAttention:
+        """For the layers that store nothing, and so run only on the tokens whose logits are needed."""
+        last_tokens = [Span(span.start + span.count - 1, 1) for span in self._spans]
+        return CachedAttention(self._cache, last_tokens, self._device, self._kinds)
+
+    def _attend(self, query: torch.Tensor, storage: torch.Tensor, scale: float | None, kind: LayerKind) -> torch.Tensor:
         if not kind.is_bidirectional_in_images and has_flash_attention(query.device, query.dtype, query.shape[-1]):
             longest = max(span.count for span in self._spans)
             return attend_unpadded(query, storage, *self._bounds, longest, kind.window, scale)[None]

@@ -4,6 +4,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -36,7 +37,18 @@ class _HeadOnLastTokens(torch.nn.Module):
         self.places: torch.Tensor | None = None
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        return self.head(hidden_states if self.places is None else hidden_states[:, self.places])
+        return self.head(self._select(hidden_states))
+
+    def _select(self, values: Any) -> Any:
+        """(1, tokens, ...) -> (1, requests, ...), unless that has happened already."""
+        if values is None or self.places is None or values.shape[1] == len(self.places):
+            return values
+        return values[:, self.places]
+
+    def select_for_shared_layers(self, states: Any, per_layer: Any, rotary: Any, masks: Any, *_: Any, **__: Any) -> Any:
+        """Gemma 4's last layers store no keys, so no later token depends on them. Its own way fits one chat."""
+        rotary = {name: tuple(map(self._select, pair)) for name, pair in rotary.items()}
+        return self._select(states), self._select(per_layer), rotary, masks
 
 
 class Runner:
@@ -55,6 +67,8 @@ class Runner:
         pack_weights(inner)
         self._head = _HeadOnLastTokens(inner.get_output_embeddings())
         inner.set_output_embeddings(self._head)
+        if getattr(inner.config.get_text_config(), "num_kv_shared_layers", 0):
+            inner.get_decoder()._maybe_slice_kv_shared_inputs = self._head.select_for_shared_layers
         may_capture = not local.config.disable_compile and not has_hooks(inner)
         self._graphs = CudaGraphs(self.device) if may_capture and self.device.type == "cuda" else None
 
