@@ -52,8 +52,15 @@ _PLAIN_NOTATION = {
 # A closing unit, as in "\sqrt{2} \text{ cm}^2" or "12 cm". A lone letter is a variable.
 _UNIT = re.compile(
     r"(?<=[\d}])(?:(?:\\[,; ]|[ ~]){0,3}\\(?:text|mathrm)\{[a-zA-Z /]+\}"
-    r"| (?:[cmk]m|[mk]g|m[lL]|ft|in))(?:\^\{?[23]\}?)?$"
+    r"| (?:[cmk]m|[mk]g|m[lL]|ft|in|yd|mi|lb|oz|hr))(?:\^\{?[23]\}?)?$"
 )
+# Times, dates, ranges and named figures. As arithmetic, 4:30 would equal 2:15, and the angle ABC the angle BCA.
+_NO_ARITHMETIC = re.compile(
+    r"^\d{1,2}:[0-5]\d\b(?![-+*/])|^\d{1,4}([-/])\d{1,2}\1\d{1,4}$|^\d+ ?[-–] ?\d+$"
+    r"|(?:\\angle|\\triangle|∠|△) ?[a-z]{3}$"
+)
+_LABELLED_NUMBER = re.compile(r"(?:([^\W\d_]{2,}) )?-?\d[\d.,/]*(?: ([^\W\d_]{2,}))?")
+_SPACED_THOUSANDS = re.compile(r"(?<![\d.])\d{1,3}(?:(?:[ \u00a0\u202f]|\\,)\d{3})+(?![\d/])")
 _LONGEST_EXPRESSION = 1000
 _NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _UNSPACED_SCRIPT = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]")
@@ -109,7 +116,13 @@ def math_match(answer: str, reference: str, *, comparer: MathComparer) -> float 
         return None
     if qualifiers != expected_qualifiers:
         return 0.0
+    if _NO_ARITHMETIC.search(given) and _NO_ARITHMETIC.search(expected):
+        return float(_without_spacing(given) == _without_spacing(expected))
+    if _has_other_label(given, expected):
+        return 0.0
     expressions = [_as_latex(text) for text in (answer, reference)]
+    if re.search(r"\d \d", expressions[0]):  # The library would add two numbers that stand side by side.
+        return None
     # The library rounds to six decimals, which would make all very small numbers equal.
     if all(_BARE_NUMBER.fullmatch(expression) for expression in expressions):
         first, second = (Decimal(expression.replace(",", ""), Context(traps=[])) for expression in expressions)
@@ -120,8 +133,23 @@ def math_match(answer: str, reference: str, *, comparer: MathComparer) -> float 
     return None if verdict is None else float(verdict)
 
 
+def _without_spacing(text: str) -> str:
+    return re.sub(r"[ .]", "", text).removeprefix("0")
+
+
+def _has_other_label(answer: str, reference: str) -> bool:
+    """Whether both are a number with a word, and the words differ, as in "3 hours" and "3 minutes"."""
+    given, expected = _LABELLED_NUMBER.fullmatch(answer), _LABELLED_NUMBER.fullmatch(reference)
+    if not (given and expected):
+        return False
+    pairs = (sorted(pair, key=len) for pair in zip(given.groups(), expected.groups(), strict=True) if all(pair))
+    # The shorter word may abbreviate the longer one, as "hr" does "hours".
+    return any(not re.match(".*?".join(shorter[:10]), longer[:20]) for shorter, longer in pairs)
+
+
 def _as_latex(text: str) -> str:
     """The number in a text such as "about 12 apples". Any other text as LaTeX, without markup and a unit."""
+    text = _SPACED_THOUSANDS.sub(lambda number: re.sub(r"\D", "", number[0]), text)
     if _PROSE.search(comparable(text)) and (number := read_number(text)) is not None:
         return f"{Decimal(repr(number)):f}"
     text = _MATH_MARKUP.sub("", text).strip().rstrip(".。 ").translate(_AS_LATEX)
