@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from tests import tiny
 from transformers_vilamr.checkpoints import loading
 from transformers_vilamr.cli import app
+from transformers_vilamr.errors import InputError
 from transformers_vilamr.training.recipes.run import run_recipe
 from transformers_vilamr.training.recipes.settings import read_recipe, to_arguments
 
@@ -195,6 +196,21 @@ def test_an_adapter_loads_on_the_revision_that_it_was_tuned_on(recipe, tmp_path,
     monkeypatch.setattr(loading, "load_complete", load_complete)
     with pytest.raises(LookupError, match="v2"):
         loading.load_model(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--report_to", "tensorboard"], "`report_to` cannot be used: .* requires tensorboard to be installed"),
+        (["--report_to", "tensorbord"], "`report_to` cannot be used: tensorbord is not supported"),
+        (["--optim", "lomo"], "`optim` cannot be used: .*pip install lomo-optim"),
+    ],
+)
+def test_a_missing_library_is_named_before_the_model_loads(recipe, monkeypatch, flags, message):
+    monkeypatch.setattr("transformers.integrations.integration_utils.is_tensorboard_available", lambda: False)
+    monkeypatch.delattr(loading, "load_complete")
+    with pytest.raises(InputError, match=message):
+        run_recipe(recipe, flags)
 
 
 @pytest.mark.parametrize("is_trusted", [False, True])

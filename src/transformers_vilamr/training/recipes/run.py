@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-from transformers import set_seed
+from transformers import Trainer, set_seed
+from transformers.integrations import get_reporting_integration_callbacks
 from trl import get_peft_config, get_quantization_config
 
 from ...building.named_model import load_pretrained
@@ -35,6 +36,7 @@ def run_recipe(path: Path, overrides: Sequence[str] = ()) -> ViLaMRTrainer:
     recipe, model_args, args = to_arguments(settings)
     if not recipe.dataset_name:
         raise InputError(f"'{path}' names no data. Set `dataset_name` there, or pass --dataset_name FILE.")
+    _check_libraries(args)
     folder = TrainingFolder(args.output_dir, recipe.overwrite_output_dir)
     with folder.locked() if args.process_index == 0 else contextlib.nullcontext():
         with args.main_process_first(local=False):
@@ -69,6 +71,16 @@ def run_recipe(path: Path, overrides: Sequence[str] = ()) -> ViLaMRTrainer:
     if data.get("eval_dataset") and args.eval_strategy == "no":
         trainer.evaluate()
     return trainer
+
+
+def _check_libraries(args: ViLaMRTrainingConfig) -> None:
+    """`Trainer` looks for the libraries of its loggers and its optimizer only once the model has loaded."""
+    with blaming_input("`report_to` cannot be used", errors=(ImportError, RuntimeError, ValueError)):
+        for callback_class in get_reporting_integration_callbacks(args.report_to):
+            callback_class()
+    # A `ValueError` may only ask for the model, which some optimizers need.
+    with blaming_input("`optim` cannot be used", errors=(ImportError,)), contextlib.suppress(ValueError):
+        Trainer.get_optimizer_cls_and_kwargs(args)
 
 
 def _stored_model(folder: TrainingFolder) -> str | None:
