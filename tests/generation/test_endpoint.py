@@ -410,14 +410,15 @@ def capped_by(field):
     return respond
 
 
-@pytest.mark.parametrize(("sent", "known"), itertools.permutations(["max_completion_tokens", "max_tokens"]))
+@pytest.mark.parametrize(("sent", "known"), list(itertools.permutations(["max_completion_tokens", "max_tokens"])))
 def test_the_limit_holds_on_a_server_that_knows_only_its_other_name(server, endpoint, tmp_path, sent, known):
     server.respond = capped_by(known)
     remote = endpoint(concurrency=1, token_cap_field=sent, cache_dir=tmp_path)
     for _ in range(2):
         replies = vilamr.generate(remote, None, questions(3), "direct", max_new_tokens=4)
         assert {(reply.text, reply.finish_reason) for reply in replies} == {("word word word word", "length")}
-        assert [known in request for request in server.requests] == [False, True, True, True]
+        # One call more than there are rows greets the server, to see whether its template opens a thought.
+        assert [known in request for request in server.requests] == [False, True, True, True, True]
 
 
 def test_a_server_that_ignores_both_names_of_the_limit_stops_the_run(server, endpoint):

@@ -1,11 +1,14 @@
 """Thinking models, on a tiny Qwen3.5 with its real template and a scripted reply."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoProcessor
 
 import transformers_vilamr as vilamr
 from tests import tiny, tiny_families
+from tests.generation.mock_endpoint import MockEndpoint, completion, last_text
 from tests.training.runs import make_trainer
 from transformers_vilamr.chat.thoughts import MARKS, split_thoughts
 from transformers_vilamr.generation.endpoint.bodies import sampling_fields
@@ -98,6 +101,24 @@ def test_a_tuned_model_remembers_whether_it_thinks(tmp_path, reply, settings, en
     assert prompts[0].endswith(ending)
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"role": "assistant", "content": "B", "reasoning_content": "Hmm."},
+        {"role": "assistant", "content": "B", "thinking": "Hmm."},
+        {"from": "gpt", "value": "<think>\nHmm.\n</think>\n\nB"},
+    ],
+)
+def test_thoughts_in_an_earlier_turn_of_another_tools_file_are_trained(tmp_path, reply):
+    question = {"role": "user", "content": "Which?"}
+    chat = [question, reply, question, {"role": "assistant", "content": "C"}]
+    (file := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
+    model, processor = qwen()
+    trainer = make_trainer(model, processor, tmp_path / "out", file)
+    target = processor.decode(trainer.data_collator([trainer.train_dataset[0]])["shift_labels"][0])
+    assert trainer.args.thinking and target == "\n</think>\n\nC<|im_end|>Hmm.\n</think>\n\nB<|im_end|>"
+
+
 def test_thinking_is_off_for_a_stock_model_and_the_templates_own_for_an_older_checkpoint():
     model, processor = qwen()
     prompts = make_it_say(model, processor, "B")
@@ -139,3 +160,16 @@ def test_an_endpoints_thoughts_are_kept_apart(message):
         "temperature": 0,
         "chat_template_kwargs": {"enable_thinking": False},
     }
+
+
+@pytest.mark.parametrize(
+    ("greeting", "answers"),
+    [("They greet me.</think>Hello.", []), ("<think>They greet me.</think>Hello.", ["A", "A"]), ("Hello.", ["A", "A"])],
+)
+def test_a_cut_off_thought_that_the_servers_template_opened_is_no_answer(greeting, answers):
+    cut_off = completion("The answer is A. But", "length")
+    with MockEndpoint() as server:
+        server.respond = lambda request: completion(greeting) if "hello" in last_text(request) else cut_off
+        rows = [{"question": question, "choices": ["x", "y"]} for question in ("Which?", "And now?")]
+        replies = vilamr.generate(vilamr.Endpoint(server.url, "model"), None, rows, "direct", on_error=lambda *_: None)
+    assert [reply.answer for reply in replies] == answers and len(server.requests) == 3

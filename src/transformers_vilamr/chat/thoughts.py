@@ -56,6 +56,16 @@ def open_thought(prompt_ending: str) -> str:
     return next((mark for mark in MARKS if prompt_ending.rstrip().endswith(mark)), "")
 
 
+def has_mark(text: str) -> bool:
+    return bool(_OPENING.search(text) or _CLOSING.search(text))
+
+
+def starts_inside_a_thought(text: str) -> bool:
+    """Whether it closes a thought that it has not opened, because its prompt did."""
+    before, *after = _CLOSING.split(text, maxsplit=1)
+    return bool(after) and not _OPENING.search(before)
+
+
 def without_half_a_mark(text: str) -> str:
     """For a stream, whose last characters may turn out to open a thought."""
     halves = (mark[:length] for mark in MARKS for length in range(1, len(mark)))

@@ -12,16 +12,19 @@ import openai
 from transformers import logging
 
 from ...chat.messages import media_parts
+from ...chat.thoughts import has_mark, starts_inside_a_thought
 from ...errors import InputError, blaming_input
 from ...runs.journal import ReplyCache
 from ..requests import Completion, Request
 from . import Endpoint, EndpointError, EndpointFatalError, EndpointRowError, UnclearRefusal, read_api_key
 from .bodies import Body, sampling_fields, to_request, with_other_cap_field, with_plain_prompt, without_media
-from .responses import Response, is_out_of_credit, to_completion, to_response
+from .responses import Response, cut_off_in_thought, is_out_of_credit, to_completion, to_response
 
 logger = logging.get_logger(__name__)
 
 _CONNECT_SECONDS = 10
+# Enough for a model to finish its thoughts about a greeting.
+_GREETING_TOKENS = 512
 _OWN_HEADERS = {"host", "connection", "user-agent", "accept", "accept-encoding", "content-type", "content-length"}
 
 
@@ -38,6 +41,7 @@ class EndpointClient:
                 (folder := Path(endpoint.cache_dir).expanduser()).mkdir(parents=True, exist_ok=True)
             self._cache = ReplyCache(folder)
         self._reads_media: dict[str, bool] = {}
+        self._opens_thoughts: bool | None = None
         self._probe_lock = threading.Lock()
         self._ignores_cap_field = False
         self._openai = openai.OpenAI(
@@ -85,6 +89,8 @@ class EndpointClient:
         except UnclearRefusal as refusal:
             raise self._classify(refusal, with_plain_prompt(request, kinds)) from None
         completion = to_completion(response, turn)
+        if completion.finish_reason == "length" and self._is_unmarked_thought(request, response):
+            raise cut_off_in_thought(turn)
         if self._endpoint.verify_media:
             for kind in kinds:
                 self._verify_media(kind, request, response)
@@ -137,6 +143,24 @@ class EndpointClient:
             cause = type(error.__cause__ or error).__name__
             raise EndpointFatalError(f"{url} cannot be reached ({cause}). Check that the server is running.") from None
         return to_response(received.status_code, _body(received), self._key)
+
+    def _is_unmarked_thought(self, request: Body, cut_off: Response) -> bool:
+        """
+        Where the server's chat template opens a thought, one that is cut off has no mark at all.
+
+        Only a finished reply shows whether the template does, so the server is greeted once.
+        """
+        choice = cut_off.choices[0]
+        if choice.thoughts or has_mark(choice.content or ""):
+            return False
+        with self._probe_lock:
+            if self._opens_thoughts is None:
+                greeting = with_plain_prompt(request, []) | {self._endpoint.token_cap_field: _GREETING_TOKENS}
+                try:
+                    self._opens_thoughts = starts_inside_a_thought(self._send(greeting).choices[0].content or "")
+                except EndpointRowError, UnclearRefusal:
+                    self._opens_thoughts = False
+            return self._opens_thoughts
 
     def _verify_media(self, kind: str, request: Body, response: Response) -> None:
         """Servers drop media that their model cannot take, and answer all the same. Only the token count shows it."""

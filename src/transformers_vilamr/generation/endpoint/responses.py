@@ -94,10 +94,7 @@ def to_completion(response: Response, turn: Request) -> Completion:
     finish_reason: FinishReason = "length" if is_cut_off else "stop"
 
     if not text and is_cut_off:
-        raise EndpointRowError(
-            f"the reply reached its limit on new tokens ({turn.max_new_tokens}) with no text, as when hidden reasoning "
-            "uses them up. Raise `max_new_tokens` or `max_description_tokens`."
-        )
+        raise cut_off_in_thought(turn)
     if not text:
         raise EndpointRowError("the endpoint's reply has no text.")
     if turn.needs_logprobs and not tokens:
@@ -109,6 +106,13 @@ def to_completion(response: Response, turn: Request) -> Completion:
         tokens = tokens[:-1]
     token_logprobs = [(token.token, token.logprob) for token in tokens] if turn.needs_logprobs else None
     return Completion(text, num_tokens, finish_reason, token_logprobs, thoughts=choice.thoughts or thoughts)
+
+
+def cut_off_in_thought(turn: Request) -> EndpointRowError:
+    return EndpointRowError(
+        f"the reply reached its limit on new tokens ({turn.max_new_tokens}) with no text, as when hidden reasoning "
+        "uses them up. Raise `max_new_tokens` or `max_description_tokens`."
+    )
 
 
 def is_out_of_credit(body: Any) -> bool:
