@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModel, TrainerCallback
 
 import transformers_vilamr as vilamr
-from tests import tiny
+from tests import tiny, tiny_families
 from tests.hub_stand_in import hub_stand_in
 from tests.training.runs import active_lora, make_trainer, pooled_rows
 from transformers_vilamr.checkpoints.loading import load_model
@@ -96,6 +96,21 @@ def test_an_adapter_loads_on_the_revision_that_it_names(assembled, tmp_path, aut
     assert (loaded.get_decoder().config._attn_implementation, loaded.config.initializer_range) == ("eager", 0.5)
 
 
+def test_a_subclassed_grafts_pushed_adapter_loads_on_the_revision_that_it_was_tuned_on(parts, tmp_path):
+    model, processor = tiny_families.tuned_graft("qwen3_vl", parts.conv_tower)
+    with hub_stand_in(tmp_path / "hub-cache") as hub:
+        for part in (model, processor):
+            part.push_to_hub("tester/base")
+        options = {"revision": hub.commit_hash("tester/base"), "dtype": "float32"}
+        trainer = tune("tester/base", tmp_path / "out", model_init_kwargs=options)
+        trainer.model.push_to_hub("tester/adapter")
+        retrain(model).push_to_hub("tester/base")
+
+        loaded = AutoModel.from_pretrained("tester/adapter")
+    expected = tiny.logits(trainer.model.eval(), processor)
+    torch.testing.assert_close(tiny.logits(loaded, processor), expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("change", "name"),
     [
@@ -109,6 +124,17 @@ def test_a_changed_setting_is_refused_by_name(checkpoint, tmp_path, change, name
     tune(checkpoint, tmp_path / "out")
     with pytest.raises(ValueError, match=f"{name}`"):
         tune(checkpoint, tmp_path / "out", resume=True, **change)
+
+
+def test_a_reply_that_was_switched_off_since_is_refused(checkpoint, tmp_path):
+    def start(loss, resume=None):
+        chat = [{"role": role, "content": "So."} for role in ("user", "assistant") * 2]
+        chat[1]["loss"] = loss
+        make_trainer(checkpoint, None, tmp_path / "out", [{"messages": chat}], **EVERY_STEP).train(resume)
+
+    start(loss=True)
+    with pytest.raises(ValueError, match="differs in its choice of trained replies"):
+        start(loss=False, resume=True)
 
 
 def test_settings_without_effect_may_change_and_a_constant_rate_may_run_on(checkpoint, tmp_path):

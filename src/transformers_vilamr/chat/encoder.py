@@ -15,7 +15,7 @@ from ..runtime.devices import Tensors
 from ..runtime.families import GRID, Family
 from .media_inputs import MediaProcessor, PreparedMedium
 from .messages import Message, media_of
-from .template import ChatTemplate
+from .template import ChatTemplate, common_prefix_length
 from .training_text import EDGE, texts_to_train
 
 IGNORED = -100
@@ -163,8 +163,3 @@ def _token_offsets(pieces: list[str], tokenize: Callable[[str], list[int]]) -> l
         offsets.append(length - len(shorter) + common_prefix_length(shorter, longer))
         length += len(longer) - len(shorter)
     return [*offsets, length]
-
-
-def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (left, right) in pairs if left != right), min(len(first), len(second)))

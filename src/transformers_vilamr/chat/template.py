@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -31,8 +30,9 @@ def lacks_bos(template: str, tokenizer: PreTrainedTokenizerBase) -> bool:
     return not text.startswith(tokenizer.bos_token)
 
 
-def common_start(first: str, second: str) -> str:
-    return os.path.commonprefix([first, second])  # noqa: RUF071 (It compares characters, as is wanted here.)
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (left, right) in pairs if left != right), min(len(first), len(second)))
 
 
 class ChatTemplate:
@@ -70,7 +70,7 @@ class ChatTemplate:
         self.structure = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
         _, after_first_reply, after_last_reply = chat.split("REPLY")
-        closing = self.structure.findall(common_start(after_first_reply, after_last_reply))
+        closing = self.structure.findall(after_last_reply, 0, common_prefix_length(after_first_reply, after_last_reply))
         # LLaVA's template ends a reply with a space alone.
         self.closes_replies = bool(closing)
         self.stop_token = closing[-1] if closing else self.tokenizer.eos_token
@@ -81,7 +81,7 @@ class ChatTemplate:
         self._before_thought = self.first_prompt[: min(openings, default=None)]
         first_reply = chat.partition("REPLY")[0]
         # What the template writes between a generation prompt and the reply's text, such as a space.
-        self.reply_opening = first_reply[len(common_start(first_reply, self.first_prompt)) :]
+        self.reply_opening = first_reply[common_prefix_length(first_reply, self.first_prompt) :]
         self.refuses_thoughts = thinking is False and "enable_thinking" in self.template
         self._writes_thoughts = "THOUGHTS" in self._fill([_QUESTION, _REPLY | {"reasoning_content": "THOUGHTS"}])
 

@@ -22,7 +22,7 @@ from ..data.problems import DataError, Problem, Problems
 from ..errors import InputError, counted
 from ..media import Medium
 from .batches.collator import RecordCollator
-from .preflight import DataSummary, RowMeasurer, summarize_rows
+from .preflight import DataSummary, RowMeasurer, summarize_rows, thinking_for
 
 # These import trl, which the other checks need not wait for.
 lazy from .configuration import ViLaMRTrainingConfig
@@ -72,7 +72,7 @@ def inspect_data(
         records = find_problems(dataset, problems)
         keys = {image.digest for record in records for image in record["images"] if isinstance(image, Medium)}
         return Inspection(list(problems), _describe(dataset, len(keys)))
-    measurer = _measurer(model, training.get("max_length"), image_options)
+    measurer = _measurer(dataset, model, training.get("max_length"), image_options)
     summary = summarize_rows(dataset, measurer, problems)
     inspection = Inspection([], _describe(dataset, len({key for keys in summary.image_keys for key in keys})))
     if any(summary.estimated_lengths):
@@ -87,7 +87,9 @@ def inspect_data(
     return inspection
 
 
-def _measurer(model: str | None, max_length: int | None, image_options: dict[str, Any] | None) -> RowMeasurer:
+def _measurer(
+    dataset: datasets.Dataset, model: str | None, max_length: int | None, image_options: dict[str, Any] | None
+) -> RowMeasurer:
     name = model or DEFAULT_DONOR
     try:
         processor = load_processor(name)
@@ -99,8 +101,9 @@ def _measurer(model: str | None, max_length: int | None, image_options: dict[str
             f"--no-training. {error!s:.300}"
         ) from None
     processor = with_image_options(processor if model else smolvlm_graft_processor(processor), image_options)
+    encoder = ChatEncoder(processor, thinking=thinking_for(dataset, processor, None))
     return RowMeasurer(
-        RecordCollator(encoder=ChatEncoder(processor), prompts=Prompts.from_processor(processor)),
+        RecordCollator(encoder=encoder, prompts=Prompts.from_processor(processor)),
         max_length or getattr(config.get_text_config(), "max_position_embeddings", None),
     )
 

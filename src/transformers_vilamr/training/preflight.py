@@ -9,16 +9,17 @@ from collections.abc import Hashable, MutableSequence, Sequence
 
 import datasets
 import xxhash
-from transformers import logging
+from transformers import ProcessorMixin, logging
 
 from ..chat.media_inputs import PreparedMedium
 from ..chat.messages import Message, media_of
-from ..chat.prompts import Strategy
-from ..chat.thoughts import has_thoughts
+from ..chat.prompts import Strategy, choose_thinking
+from ..chat.thoughts import has_thoughts, split_reply
 from ..data.checking import CheckedRecords, find_problems
 from ..data.loading import row_numbers
 from ..data.problems import Problems
 from ..data.record import REASONING, UNDERSTANDING, Record, record_media
+from ..data.tables.arrow import iterate_rows
 from ..errors import FieldError, InputError
 from ..media import Medium
 from .batches.collator import RecordCollator
@@ -39,6 +40,8 @@ class DataSummary:
     sources: collections.Counter[str | None]
     fingerprint: str
     row_numbers: Sequence[int]
+    # Of which replies are not trained. It stands apart from `fingerprint`, which stored runs hold without it.
+    untrained_digest: str = ""
 
     @property
     def group_keys(self) -> list[Hashable]:
@@ -56,6 +59,17 @@ def taught_strategy(record: Record) -> Strategy:
     return "cod+cot" if record["description"] else "cot"
 
 
+def thinking_for(dataset: datasets.Dataset, processor: ProcessorMixin, asked: bool | None) -> bool | None:
+    """The value of `thinking` to train with. Unless it was given, it is on if a trained reply has thoughts."""
+    if asked is None:
+        for row in iterate_rows(dataset.select_columns(["history", "rationale", "answer", "reasoning_content"])):
+            replies = [(turn["content"], turn["reasoning_content"]) for turn in row["history"][1::2] if turn["trained"]]
+            replies.append((row["rationale"] or row["answer"] or "", row["reasoning_content"]))
+            if any(split_reply(*reply).thoughts for reply in replies):
+                return True
+    return choose_thinking(processor, asked)
+
+
 def check_rows(dataset: datasets.Dataset, measurer: RowMeasurer) -> DataSummary:
     problems = Problems(row_numbers(dataset))
     summary = summarize_rows(dataset, measurer, problems)
@@ -69,7 +83,7 @@ def summarize_rows(dataset: datasets.Dataset, measurer: RowMeasurer, problems: P
     summary = DataSummary(records, [], [], array.array("q"), "cod", collections.Counter(), "", problems.row_numbers)
     in_understanding: collections.Counter[Strategy] = collections.Counter()
     in_other_rows: collections.Counter[Strategy] = collections.Counter()
-    digest = xxhash.xxh3_128()
+    digest, untrained = xxhash.xxh3_128(), xxhash.xxh3_128()
     for position, record in enumerate(logging.tqdm(records, desc="Checking rows", delay=5, leave=False)):
         # A broken image is a problem already. A stand-in for it lets the rest of its row be checked.
         record["images"] = [image if isinstance(image, Medium) else _STAND_IN for image in record["images"]]
@@ -88,11 +102,13 @@ def summarize_rows(dataset: datasets.Dataset, measurer: RowMeasurer, problems: P
             strategies = in_understanding if record["pool"] == UNDERSTANDING else in_other_rows
             strategies[taught_strategy(record)] += 1
         digest.update(f"{record['pool']}{keys}".encode() + text)
+        if switched_off := [index for index, turn in enumerate(record["history"][1::2]) if not turn["trained"]]:
+            untrained.update(f"{position}{switched_off}".encode())
 
     # The rounds end on reasoning rows, so those say what the model is for.
     if strategies := in_other_rows or in_understanding:
         [(summary.strategy, _)] = strategies.most_common(1)
-    summary.fingerprint = digest.hexdigest()
+    summary.fingerprint, summary.untrained_digest = digest.hexdigest(), untrained.hexdigest()
     return summary
 
 

@@ -5,16 +5,13 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-import datasets
 import torch
 from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments, set_seed
 
 from ..chat.encoder import ChatEncoder
-from ..chat.prompts import Prompts, choose_thinking
-from ..chat.thoughts import split_reply
+from ..chat.prompts import Prompts
 from ..checkpoints.loading import load_model, load_processor
 from ..data.loading import load_examples
-from ..data.tables.arrow import iterate_rows
 from ..runtime.families import family_of, layer_kinds, without_adapters
 from ..runtime.image_features import log_missing_shortcuts, takes_encoded_images
 from .batches.collator import RecordCollator
@@ -75,20 +72,6 @@ def load_eval_examples(source: Any) -> Any:
     if isinstance(source, dict):
         return {name: load_examples(dataset) for name, dataset in source.items()}
     return None if source is None else load_examples(source)
-
-
-def thinking_for(dataset: datasets.Dataset, processor: ProcessorMixin, asked: bool | None) -> bool | None:
-    """Unless it is asked to be off, it is on if a reply has thoughts."""
-    if asked is None:
-        for row in iterate_rows(dataset.remove_columns(["images", "audios"])):
-            last = {
-                "content": row["rationale"] or row["answer"] or "",
-                "reasoning_content": row.get("reasoning_content"),
-            }
-            replies = [last, *(turn for turn in row["history"][1::2] if turn["trained"])]
-            if any(split_reply(reply["content"], reply.get("reasoning_content")).thoughts for reply in replies):
-                return True
-    return choose_thinking(processor, asked)
 
 
 def build_input_pipeline(

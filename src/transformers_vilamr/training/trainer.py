@@ -1,6 +1,7 @@
 """`ViLaMRTrainer`."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import heapq
@@ -38,7 +39,7 @@ from .learning_rates import fill_in_learning_rates, split_off_connector
 from .loss import TokenMeans, score_with_own_head, scoring_only, without_repeated_rows
 from .model_card import build_model_card
 from .order.schedule import Schedule
-from .preflight import DataSummary, RowMeasurer, check_rows
+from .preflight import DataSummary, RowMeasurer, check_rows, thinking_for
 
 
 class ViLaMRTrainer(SFTTrainer):
@@ -74,6 +75,9 @@ class ViLaMRTrainer(SFTTrainer):
             raise InputError("`ViLaMRTrainer` makes its own batches. To make yours, use `trl.SFTTrainer`.")
         args = preparation.copy_config(args)
         if isinstance(model, str | Path):
+            if peft_config and (revision := (args.model_init_kwargs or {}).get("revision")):
+                peft_config = copy.copy(peft_config)
+                peft_config.revision = revision  # Otherwise the adapter loads on its base's latest.
             quantization = kwargs.pop("quantization_config", None)
             model, processing_class = preparation.load_named_model(model, processing_class, args, quantization)
         distributed.check_not_sharded(model)
@@ -104,7 +108,7 @@ class ViLaMRTrainer(SFTTrainer):
         self.model_accepts_loss_kwargs = True
         trainable.freeze_and_upcast(self.model, args, has_adapter)
         self._inner = without_adapters(self.model)
-        self.args.thinking = preparation.thinking_for(self.train_dataset, processor, args.thinking)
+        self.args.thinking = thinking_for(self.train_dataset, processor, args.thinking)
         self.data_collator, self._frozen_towers = preparation.build_input_pipeline(
             self.model,
             processor,

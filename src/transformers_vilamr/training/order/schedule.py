@@ -71,6 +71,7 @@ class Schedule(TrainerCallback):
         """All that decides which rows a step gets."""
         return {
             "data": self.data.fingerprint,
+            "choice of trained replies_digest": self.data.untrained_digest,
             "global batch size": self.step_size,
             "seed": self.order.seed,
             "reasoning_ratios": getattr(self.order, "reasoning_ratios", None),
