@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ...chat.encoder import EncodedChat, MediaSpan, common_prefix_length
+from ...chat.encoder import EncodedChat, MediaSpan
+from ...chat.template import common_prefix_length
 
 
 @dataclasses.dataclass
