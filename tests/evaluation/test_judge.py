@@ -19,6 +19,11 @@ from transformers_vilamr.generation.requests import Completion
 from transformers_vilamr.runs.journal import read_journal
 
 
+def is_greeting(request):
+    """It follows a reply that was cut off."""
+    return last_text(request) == "Say hello."
+
+
 def case_in(request):
     return json.loads(last_text(request).split("\n\n")[1])
 
@@ -131,7 +136,9 @@ def test_anything_else_is_no_verdict(text):
 def test_a_failed_verdict_is_counted_and_alone_retried(server, journal, tmp_path, response, cause):
     judge = Judge(vilamr.Endpoint(server.url, "mock", cache_dir=tmp_path / "responses"))
     texts = ["4", "1", "4"]
-    server.respond = lambda request: response if case_in(request)["answer_1"] == "1" else mark(request)
+    server.respond = lambda request: (
+        response if is_greeting(request) or case_in(request)["answer_1"] == "1" else mark(request)
+    )
     judgement = judge_replies(judge, records(3), texts, journal)
     assert (judgement.overall.ratio, judgement.overall.failed, judgement.overall.total) == (50, 1, 3)
     assert cause in judgement.rows[1].failure and judgement.rows[1].reply_marks == ()
