@@ -8,6 +8,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import transformers_vilamr as vilamr
+from tests.curation.test_leaks import jpeg, table
 from tests.data.tables import save
 from transformers_vilamr import media
 from transformers_vilamr.cli import app
@@ -34,6 +35,18 @@ def test_splits_hold_every_row_once_and_share_no_image(seed):
     assert [len(split) for split in splits.values()] == pytest.approx([120, 40, 40], abs=5)
     assert list(split_examples(rows, sizes, seed=seed)["test"]["id"]) == list(splits["test"]["id"])
     assert list(split_examples(rows, sizes, seed=seed + 1)["test"]["id"]) != list(splits["test"]["id"])
+
+
+def test_resized_and_compressed_copies_stay_together_and_lookalikes_do_not():
+    def copies(image):
+        small = image.resize((image.width // 3, image.height // 3))
+        return [image, jpeg(image), image.resize((400, 300)), jpeg(small, 90), jpeg(image.resize((224, 224)))]
+
+    tables = [table(color=color) for color in ("orange", "blue", "green", "red")]
+    rows = [{"id": f"{n}-{k}", "image": copy} for n, one in enumerate(tables) for k, copy in enumerate(copies(one))]
+    splits = split_examples(rows, dict.fromkeys("abcd", 1))
+    assert sorted("".join(name[0] for name in split["id"]) for split in splits.values()) == [n * 5 for n in "0123"]
+    assert len(split_examples([{"image": jpeg(table(number))} for number in ("38", "33")])["test"]) == 1
 
 
 def test_by_tag_and_by_both():
@@ -72,10 +85,10 @@ def test_the_command_writes_files_that_load_and_overwrites_nothing(tmp_path):
     (tmp_path / "data").mkdir()
     for number in range(8):  # Each picture is there under two names.
         (tmp_path / f"data/{number}.png").write_bytes(picture(number % 4))
-    table = save(tmp_path / "data/t.csv", [{"Foto": f"{number}.png", "question": "Q?"} for number in range(8)])
+    sheet = save(tmp_path / "data/t.csv", [{"Foto": f"{number}.png", "question": "Q?"} for number in range(8)])
     (tmp_path / "deep/er").mkdir(parents=True)
     (output := tmp_path / "link").symlink_to(tmp_path / "deep/er")
-    arguments = ["split", str(table), "--output", str(output), "--column", "image=Foto"]
+    arguments = ["split", str(sheet), "--output", str(output), "--column", "image=Foto"]
     arguments += ["--size", "train=75%", "--size", "test=0.25"]
     assert "test.jsonl: 2 of 8 rows (25%)" in CliRunner().invoke(app, arguments, catch_exceptions=False).output
     train, test = (vilamr.load_examples(output / f"{name}.jsonl") for name in ("train", "test"))

@@ -14,15 +14,13 @@ from .. import media
 from ..data.checking import CheckedRecords
 from ..data.record import Record, record_media
 from ..errors import InputError
+from ..media.pictures import MOST_COMPARED, Lookalikes, is_same_picture, thumbnail
 from ..runs.fingerprints import digest
 from ..runs.journal import ReplyCache
-from .pictures import Lookalikes, is_same_picture, thumbnail
 from .rows import CurationRow, Leak, Overlap
 
 type Leaks = dict[int, list[Leak]]  # By the row's position.
 
-# Tables and diagrams have lookalikes by the thousand, but a copy is among the very nearest.
-_MOST_COMPARED = 4
 _LABEL = re.compile(r"\A\s*question:")
 # Digits and operators count, since "x+1" is not "x-1" and "1.5" is not "15".
 _IGNORED = re.compile(r"<image ?\d*>|[\s?!;\"'`\u2018\u2019\u201c\u201d\u3002]|[.,:](?!\d)")
@@ -92,7 +90,7 @@ class _Benchmark:
             image, key = media.load_image(medium.read()), medium.digest
             near = self._lookalikes.nearest_first(image)
             with_question = (number for number in near if any(map(is_asked, self._questions[number])))
-            similar += (likeliest := list(itertools.islice(with_question, _MOST_COMPARED)))
+            similar += (likeliest := list(itertools.islice(with_question, MOST_COMPARED)))
             if key in self._number_of_image:
                 shared.add(self._number_of_image[key])
             for number in {*likeliest, *near[:1]} - shared:

@@ -15,9 +15,10 @@ import datasets
 from .. import media
 from ..errors import FieldError, InputError, counted
 from ..media.audio import open_sound
+from ..media.pictures import find_copies
 from ..model.image_decoding import open_image
 from ..runs.writing import replacing
-from .checking import find_problems
+from .checking import CheckedRecords, find_problems
 from .loading import load_examples, row_numbers
 from .problems import Problems
 from .record import Record, record_media
@@ -39,7 +40,7 @@ def split_examples(
     Args:
         examples: What `load_examples` returns or takes.
         sizes: Each split's name and its share of the rows, as in `{"train": 8, "val": 1, "test": 1}`.
-        by: What no two splits may share: `"image"` (images and audio, by content), a tag, `"source"`, or several.
+        by: What no two splits may share: `"image"` (also resized copies, and audio), a tag, `"source"`, or several.
         seed: Decides which rows go where.
     """
     if len(sizes) < 2 or not all(
@@ -58,10 +59,11 @@ def split_examples(
     return datasets.DatasetDict({name: dataset.select(sorted(dealt[name])) for name in sizes})
 
 
-def _links(dataset: datasets.Dataset, by: list[str]) -> Iterator[list[Hashable]]:
+def _links(dataset: datasets.Dataset, by: list[str]) -> list[list[Hashable]]:
     """For each row, what ties it to others."""
     problems, tags = Problems(row_numbers(dataset)), [name for name in by if name != BY_MEDIA]
-    for position, record in enumerate(find_problems(dataset, problems, needs_question=False)):
+    records, of_rows = find_problems(dataset, problems, needs_question=False), []
+    for position, record in enumerate(records):
         labels = {plain_name(name): value.strip().casefold() for name, value in _labels(record).items()}
         for tag in tags:
             if plain_name(tag) not in labels:
@@ -73,15 +75,34 @@ def _links(dataset: datasets.Dataset, by: list[str]) -> Iterator[list[Hashable]]
         ]
         if BY_MEDIA in by and not problems:
             links += [medium.digest for medium in record_media(record)]
-        yield links
+        of_rows.append(links)
     problems.raise_if_any("cannot be split")
+    for pair in _rows_with_copies(records) if BY_MEDIA in by else ():
+        for position in pair:
+            of_rows[position].append(pair)
+    return of_rows
+
+
+def _rows_with_copies(records: CheckedRecords) -> Iterator[tuple[int, int]]:
+    """Pairs of rows that show one picture in different files, as after resizing."""
+    first_places: dict[str, tuple[int, int]] = {}  # Each image's first row, and its place in that row.
+    for position, record in enumerate(records):
+        for place, image in enumerate(record["images"]):
+            first_places.setdefault(media.inspect("image", image).digest, (position, place))
+    places = list(first_places.values())
+
+    def image_at(number: int) -> media.Medium:
+        position, place = places[number]
+        return records[position]["images"][place]
+
+    return ((places[first][0], places[second][0]) for first, second in find_copies(len(places), image_at))
 
 
 def _labels(record: Record) -> dict[str, str]:
     return {name: value for name, value in {"source": record["source"], **record["tags"]}.items() if value}
 
 
-def _linked_groups(links: Iterator[list[Hashable]]) -> list[list[int]]:
+def _linked_groups(links: list[list[Hashable]]) -> list[list[int]]:
     """The rows that any chain of links joins, by union-find."""
     parents: list[int] = []
     first_rows: dict[Hashable, int] = {}

@@ -5,7 +5,7 @@ import dataclasses
 import weakref
 from collections.abc import Hashable
 
-from ...chat.encoder import common_prefix_length
+from ...chat.template import common_prefix_length
 from .cache import Snapshot
 from .states import Checkpoint
 
