@@ -88,6 +88,7 @@ def test_a_graft_goes_to_the_gpu_unless_it_is_too_large_or_one_of_several(
     monkeypatch.setattr("transformers_vilamr.runtime.devices.default_device", lambda: torch.device("meta"))
     monkeypatch.setattr("transformers_vilamr.runtime.devices.free_memory", lambda _: free)
     monkeypatch.setenv("WORLD_SIZE", str(processes))
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # `kernels` refuses the meta device.
     model, _ = vilamr.graft(parts.smolvlm, parts.conv_tower, **options)
     assert {weight.device.type for weight in model.parameters()} == {expected}
 

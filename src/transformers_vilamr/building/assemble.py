@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from ..checkpoints.loading import Name, load_complete, loading
+from ..checkpoints.loading import Name, dtype_for, load_complete, loading
 from ..constants import DEFAULT_CONV_TOWER
 from ..errors import InputError
 from ..model.configuration_vilamr import ViLaMRConfig
@@ -15,7 +15,7 @@ from ..model.image_processing_vilamr import ViLaMRImageProcessor
 from ..model.modeling_vilamr import ViLaMRForConditionalGeneration
 from ..model.processing_vilamr import ViLaMRProcessor
 from ..model.vision_configs import cut_at_feature_layer
-from ..runtime.devices import default_device, default_dtype
+from ..runtime.devices import default_device
 from .parts import check_config_options, conv_scale, join_parts, load_conv_tower
 from .templates import template_with_images
 
@@ -45,7 +45,7 @@ def assemble(
         config_options: Fields of `ViLaMRConfig`, such as `num_prefix_tokens`, `use_gate` or `spatial_merge_size`.
     """
     check_config_options(config_options)
-    dtype = dtype or default_dtype(default_device())
+    dtype = dtype or dtype_for(language_model, default_device())
     with loading(vision_tower):
         stored = AutoConfig.from_pretrained(vision_tower, trust_remote_code=False)
         vision_config = cut_at_feature_layer(getattr(stored, "vision_config", stored), vision_feature_layer)

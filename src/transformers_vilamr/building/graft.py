@@ -46,7 +46,7 @@ def graft(
         conv_tower: Hub id or folder of a timm ConvNeXt.
         max_tiles: With 4 or more, a graft of SmolVLM or LLaVA-1.5 also cuts images into at most this many tiles.
             The other families keep their donor's processor, with its own settings.
-        dtype: Defaults to the donor's, or to float32 where half precision is slow.
+        dtype: Defaults to the donor's, unless that is slow on this machine.
         device: Defaults to the GPU, if there is one with room for the model and the script runs as one process.
         config_options: Fields of `ViLaMRConfig`. With `num_prefix_tokens`, the outputs are no longer the donor's.
     """
@@ -62,12 +62,13 @@ def graft(
 
     conv = load_conv_tower(conv_tower)
     processor = load_processor(donor)
-    model = load_complete(AutoModelForImageTextToText, donor, dtype=dtype or default_dtype(default_device()))
+    dtype = dtype or default_dtype(default_device(), lambda: donor_config)
+    # The donor's files are only mapped. Its weights go to the device as the graft takes them over.
+    model = load_complete(AutoModelForImageTextToText, donor, dtype=dtype)
+    device = device_for(model, conv.model) if device is None else device
     if is_subclassed:
-        model = _graft_by_subclass(model, processor, conv, config_options)
-    else:
-        model, processor = _graft_in_paper_form(model, processor, conv, max_tiles, config_options)
-    return model.to(device or device_for(model)), processor
+        return _graft_by_subclass(model, processor, conv, config_options, device), processor
+    return _graft_in_paper_form(model, processor, conv, max_tiles, config_options, device)
 
 
 def _check_can_be_grafted(name: Name, config: PreTrainedConfig) -> None:
@@ -99,7 +100,11 @@ def _subclass_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _graft_by_subclass(
-    donor: PreTrainedModel, processor: ProcessorMixin, conv: ConvTower, options: dict[str, Any]
+    donor: PreTrainedModel,
+    processor: ProcessorMixin,
+    conv: ConvTower,
+    options: dict[str, Any],
+    device: torch.device | str,
 ) -> PreTrainedModel:
     config_class, model_class = graft_classes(GRAFT_PREFIX + donor.config.model_type)
     source = processor.image_processor
@@ -112,7 +117,7 @@ def _graft_by_subclass(
     gate = ViLaMRConvGate(config, conv.hidden_size(config)).state_dict(prefix="model.conv_gate.")
     weights = donor.state_dict() | conv.model.state_dict(prefix="model.conv_tower.")
     weights |= {key: value.zero_() for key, value in gate.items()}
-    model = model_with_weights(model_class, config, weights, donor.dtype)
+    model = model_with_weights(model_class, config, weights, donor.dtype, device)
     model.generation_config = donor.generation_config
     return model
 
@@ -123,6 +128,7 @@ def _graft_in_paper_form(
     conv: ConvTower,
     max_tiles: int,
     config_options: dict[str, Any],
+    device: torch.device | str,
 ) -> tuple[PreTrainedModel, ViLaMRProcessor]:
     donation = DONOR_FAMILIES[donor_model.config.model_type].load().describe_donor(donor_model, donor_processor)
     if fixed := sorted(config_options.keys() & {"spatial_merge_size", "image_size", *donation.config_fields}):
@@ -142,7 +148,7 @@ def _graft_in_paper_form(
     sizes = cast(int, config.image_size), config.image_seq_length
     processor = _paper_form_processor(donor_processor, *sizes, image_fields, donation.processor_fields)
     vit, language_model = donor_model.get_encoder("image"), donor_model.get_decoder()
-    model = join_parts(config, vit, conv, language_model, donor_model.lm_head, donor_model.generation_config)
+    model = join_parts(config, vit, conv, language_model, donor_model.lm_head, donor_model.generation_config, device)
     _imitate_projector(model.model.connector, donation.projections)
     return model, processor
 

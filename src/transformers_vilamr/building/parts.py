@@ -18,6 +18,7 @@ from ..model.configuration_vilamr import ViLaMRConfig
 from ..model.connector import ViLaMRConnector
 from ..model.image_processing_vilamr import MAX_CONV_SCALE
 from ..model.modeling_vilamr import ViLaMRForConditionalGeneration
+from ..runtime.devices import device_map_for
 
 Weights = dict[str, torch.Tensor]
 
@@ -82,6 +83,7 @@ def join_parts(
     language_model: PreTrainedModel,
     lm_head: torch.nn.Module,
     generation_config: GenerationConfig,
+    device: torch.device | str = "cpu",
 ) -> ViLaMRForConditionalGeneration:
     """Build a model that takes over the parts' weights, with a freshly initialised connector."""
     # Without `conv_image_size`, the conv tower's input is sized to give one cell under each of the ViT's.
@@ -94,7 +96,7 @@ def join_parts(
         "lm_head": lm_head,
     }
     weights = {f"{name}.{key}": value for name, part in parts.items() for key, value in part.state_dict().items()}
-    model = model_with_weights(ViLaMRForConditionalGeneration, config, weights, language_model.dtype)
+    model = model_with_weights(ViLaMRForConditionalGeneration, config, weights, language_model.dtype, device)
     model.generation_config = generation_config
     model.generation_config._from_model_config = False  # Otherwise a reload drops the fields that users add to it.
     # A generated placeholder would have no image behind it.
@@ -103,13 +105,19 @@ def join_parts(
 
 
 def model_with_weights(
-    model_class: type[PreTrainedModel], config: PreTrainedConfig, weights: Weights, dtype: torch.dtype
+    model_class: type[PreTrainedModel],
+    config: PreTrainedConfig,
+    weights: Weights,
+    dtype: torch.dtype,
+    device: torch.device | str,
 ) -> Any:
-    """A model that takes over those of the weights that it needs, without copying them."""
+    """A model that takes over those of the weights that it needs. It copies them only to another device."""
     with torch.device("meta"):
         needed = model_class(copy.deepcopy(config)).state_dict()
     state_dict = {key: weights[key] for key in needed}
-    model = model_class.from_pretrained(None, config=config, state_dict=state_dict, dtype=dtype)
+    model = model_class.from_pretrained(
+        None, config=config, state_dict=state_dict, dtype=dtype, device_map=device_map_for(device)
+    )
     # The model exists nowhere yet, so no adapter may name it as its base.
     model.name_or_path = model.config.name_or_path = ""
     return model

@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub.errors import StrictDataclassError
 from peft import PeftConfig, PeftModel, load_peft_weights
 from safetensors import SafetensorError
-from transformers import AutoModelForMultimodalLM, AutoProcessor, PreTrainedModel, ProcessorMixin
+from transformers import AutoConfig, AutoModelForMultimodalLM, AutoProcessor, PreTrainedModel, ProcessorMixin
 from transformers.utils import PROCESSOR_NAME, find_adapter_config_file, has_file
 
 from .. import registration  # noqa: F401 (The `vilamr` command has deferred it.)
@@ -20,11 +21,19 @@ Name = str | os.PathLike[str]
 
 BASE_FOLDER, ADAPTER_FOLDER = "base", "adapter"
 _ADAPTER_ERRORS = (RuntimeError, SafetensorError)
+_CONFIG_OPTIONS = {"revision", "trust_remote_code", "cache_dir", "token", "local_files_only", "subfolder"}
 
 
 def loading(name: Name) -> contextlib.AbstractContextManager[None]:
     """Within the block, a library's complaint about the files of the model `name` is the user's mistake."""
     return blaming_input(f"'{name}' cannot be loaded", errors=(ValueError, ImportError, StrictDataclassError))
+
+
+def dtype_for(name: Name, device: torch.device, **options: Any) -> torch.dtype | str:
+    """The `dtype` in which this checkpoint runs best on `device`. `options` are those of `from_pretrained`."""
+    options = {"trust_remote_code": False} | {option: options[option] for option in options.keys() & _CONFIG_OPTIONS}
+    with loading(name):
+        return default_dtype(device, lambda: AutoConfig.from_pretrained(name, **options))
 
 
 def load_complete(auto_class: Any, name: Name, **kwargs: Any) -> PreTrainedModel:
@@ -44,19 +53,25 @@ def load_complete(auto_class: Any, name: Name, **kwargs: Any) -> PreTrainedModel
     return model
 
 
-def load_model(name: Name, *, trainable: bool = False, **options: Any) -> PreTrainedModel:
-    """A checkpoint, or an adapter on its base. A weight that is missing or does not fit is an error."""
+def load_model(
+    name: Name, *, trainable: bool = False, runs_on: torch.device | None = None, **options: Any
+) -> PreTrainedModel:
+    """
+    A checkpoint, or an adapter on its base. A weight that is missing or does not fit is an error.
+
+    Without a `dtype` it gets the one that suits `runs_on`, or else the default device. `device_map` places it.
+    """
     name = os.fspath(name)
     options = {option: value for option, value in options.items() if value is not None}
-    options = {"dtype": default_dtype(default_device()), "trust_remote_code": False} | options
+    options = {"trust_remote_code": False} | options
     if not Path(name).exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise FileNotFoundError(f"The model folder '{name}' does not exist.")
     if not is_adapter(name, options.get("revision")):
-        return load_complete(AutoModelForMultimodalLM, name, **options)
+        return _load_checkpoint(name, runs_on, **options)
 
     revision = options.pop("revision", None)
     base_name, base_revision = find_base(name, revision)
-    base = load_complete(AutoModelForMultimodalLM, base_name, revision=base_revision or "main", **options)
+    base = _load_checkpoint(base_name, runs_on, revision=base_revision or "main", **options)
     check_base(name, revision, base_name, base_revision, **options)
     # By default PEFT only warns when a key does not match, and the result is just the base. The adapter is read on the
     # CPU, so a `RuntimeError` here is about its keys or shapes.
@@ -65,6 +80,11 @@ def load_model(name: Name, *, trainable: bool = False, **options: Any) -> PreTra
         return PeftModel.from_pretrained(
             base, name, is_trainable=trainable, revision=revision, torch_device="cpu", strict_adapter_check="error"
         )
+
+
+def _load_checkpoint(name: str, runs_on: torch.device | None, **options: Any) -> PreTrainedModel:
+    options["dtype"] = options.get("dtype") or dtype_for(name, runs_on or default_device(), **options)
+    return load_complete(AutoModelForMultimodalLM, name, **options)
 
 
 def _make_room_for_added_tokens(base: PreTrainedModel, adapter_weights: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ import typer
 from ..chat.prompts import Strategy
 from ..errors import printable
 from ..media import media_kind
-from .options import ImageOptions, Thinking, given, option
+from .options import ImageOptions, ModelOptions, Thinking, given, option
 lazy from ..building.named_model import load_on_device
 lazy from ..generation.api import generate
 
@@ -19,6 +19,7 @@ def ask(
     files: Annotated[list[Path], typer.Argument(help="Images or audio clips.")],
     question: str,
     image_options: ImageOptions,
+    loading: ModelOptions,
     model: Annotated[str | None, option("Hub id or folder. Defaults to the SmolVLM graft.")] = None,
     strategy: Annotated[Strategy | None, option("Defaults to the model's own, or to cod.")] = None,
     choice: Annotated[list[str] | None, option("An option to choose from. Repeat it for each.")] = None,
@@ -31,7 +32,7 @@ def ask(
     example: dict[str, Any] = {"question": question, "choices": choice, "images": [], "audios": []}
     for file in files:
         example[f"{media_kind(file)}s"].append(file)
-    loaded, processor = load_on_device(model)
+    loaded, processor = load_on_device(model, **loading)
     stages: list[str] = []
 
     def show(stage: str, text: str) -> None:

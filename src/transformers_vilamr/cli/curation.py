@@ -7,7 +7,18 @@ import typer
 
 from ..curation.settings import Step
 from ..errors import InputError, printable
-from .options import DataOptions, EndpointOptions, ImageOptions, Thinking, given, make_endpoint, option, panel
+from .options import (
+    DataOptions,
+    EndpointOptions,
+    ImageOptions,
+    ModelOptions,
+    Thinking,
+    check_no_model_options,
+    given,
+    make_endpoint,
+    option,
+    panel,
+)
 lazy from ..building.named_model import load_on_device
 lazy from ..curation import api, inputs
 lazy from ..runtime.user_functions import load_function
@@ -21,6 +32,7 @@ def curate(
     reading: DataOptions,
     server: EndpointOptions,
     image_options: ImageOptions,
+    loading: ModelOptions,
     model: Annotated[str | None, option("Its name on the endpoint, or else a Hub id or folder.")] = None,
     step: Annotated[list[Step] | None, option("Repeat it for each. Defaults to all four.")] = None,
     dry_run: Annotated[bool, option("Count the calls and show the prompts only.", "--dry-run")] = False,
@@ -52,6 +64,8 @@ def curate(
         server = server if "url" in server else {name: server[name] for name in server.keys() - waiting.keys()}
     remote = make_endpoint(model, **server)
     describer = make_endpoint(describer_model, **describer_server) if describer_model or describer_endpoint else None
+    if remote and (describer or not describer_model):
+        check_no_model_options(loading)
 
     api.check_output(output, *inputs.locations([*data, *(leak_check or [])]))
     examples = inputs.load_inputs(data, where or [], size or [], **reading)
@@ -60,8 +74,8 @@ def curate(
     options |= given(rule=load_function(rule) if rule else None, keep_descriptions=keep_descriptions, licence=licence)
     options |= given(max_new_tokens=max_new_tokens, temperature=temperature, batch_size=concurrency, thinking=thinking)
     options |= given(image_options=image_options)
-    labeller, processor = (remote, None) if remote or not model else load_on_device(model)
-    options["describer"] = describer or (load_on_device(describer_model) if describer_model else None)
+    labeller, processor = (remote, None) if remote or not model else load_on_device(model, **loading)
+    options["describer"] = describer or (load_on_device(describer_model, **loading) if describer_model else None)
     summary = api.curate(labeller, processor, examples, output, limit=limit, dry_run=dry_run, **options)
     for name, prompt in summary.first_prompts.items():
         typer.secho(f"The first prompt of {name}:", bold=True)

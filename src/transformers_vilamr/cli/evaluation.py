@@ -13,11 +13,12 @@ from ..errors import InputError
 from ..generation.endpoint import Endpoint, read_api_key
 from .options import (
     DataOptions,
-    DtypeName,
     EndpointOptions,
     ImageOptions,
     JudgeOptions,
+    ModelOptions,
     Thinking,
+    check_no_model_options,
     given,
     make_endpoint,
     option,
@@ -46,6 +47,7 @@ def evaluate(
     reading: DataOptions,
     server: EndpointOptions,
     image_options: ImageOptions,
+    loading: ModelOptions,
     judging: JudgeOptions,
     model: Annotated[str | None, option("Hub id or folder. Defaults to the SmolVLM graft.")] = None,
     strategy: Annotated[list[Strategy] | None, option("Repeat it to compare. Defaults to the model's own.")] = None,
@@ -66,13 +68,12 @@ def evaluate(
     temperature: Annotated[float | None, option("Decoding is greedy without it.", min=0)] = None,
     seed: Annotated[int | None, option("For sampling. Defaults to 0.")] = None,
     batch_size: Annotated[int | None, option("The most rows, or calls, at a time.", min=1)] = None,
-    dtype: Annotated[DtypeName | None, option("Defaults to the model's own where that is fast.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Answer a benchmark or your own questions, and score the replies. Runs under accelerate launch too."""
     remote = make_endpoint(model, **server)
-    if remote and dtype:
-        raise InputError("--dtype is for a local model. An endpoint's server decides its own.")
+    if remote:
+        check_no_model_options(loading)
     judge = Judge(Endpoint(**judging)) if judging else None
     if remote and judging and "api_key_variable" not in server | judging:
         is_another_server = urlsplit(judging["url"]).netloc != urlsplit(remote.url).netloc
@@ -86,7 +87,7 @@ def evaluate(
     if remote:
         result = evaluation.run(remote, None)
     else:
-        loaded, processor = load_on_device(model, dtype)
+        loaded, processor = load_on_device(model, **loading)
         result = evaluation.run(loaded, processor, model_name=model or "the SmolVLM graft")
     if evaluation.processes.rank == 0:
         _print(result, as_json)

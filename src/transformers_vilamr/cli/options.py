@@ -52,6 +52,7 @@ def given(**options: Any) -> Options:
 
 
 option, _data, _endpoint, _judge = map(panel, ["Options", "Reading the data", "Endpoint", "Judge"])
+_model = panel("Loading a local model")
 
 
 def _data_options(
@@ -90,6 +91,17 @@ def _image_options(
     return options
 
 
+def _model_options(
+    dtype: Annotated[DtypeName | None, _model("Defaults to the model's own where that is fast.")] = None,
+    device_map: Annotated[
+        str | None, _model("A device such as cuda:1 or cpu, or auto to use all. Defaults to the GPU.", metavar="DEVICE")
+    ] = None,
+    load_in_4bit: Annotated[bool | None, _model("Quantise it as the QLoRA recipe does.", "--load-in-4bit")] = None,
+) -> Options:
+    """The arguments of `load_on_device`."""
+    return given(dtype=dtype, device_map=device_map, load_in_4bit=load_in_4bit)
+
+
 def _endpoint_options(
     endpoint: Annotated[str | None, _endpoint("An OpenAI-style API. --model names its model.", metavar="URL")] = None,
     api_key_variable: Annotated[str | None, _endpoint("The variable with its key. Defaults to VILAMR_API_KEY.")] = None,
@@ -122,8 +134,16 @@ def _judge_options(
 Thinking = Annotated[bool | None, option("Have a thinking model think. Defaults to how it was tuned, or else to off.")]
 DataOptions = Annotated[Options, _data_options]
 ImageOptions = Annotated[Options, _image_options]
+ModelOptions = Annotated[Options, _model_options]
 EndpointOptions = Annotated[Options, _endpoint_options]
 JudgeOptions = Annotated[Options, _judge_options]
+
+
+def check_no_model_options(options: Options) -> None:
+    """For a command that loads no model, since an endpoint answers."""
+    if options:
+        flag = f"--{next(iter(options)).replace('_', '-')}"
+        raise InputError(f"{flag} is for a local model. An endpoint's server decides how its model is loaded.")
 
 
 def make_endpoint(model: str | None, url: str | None = None, **options: Any) -> Endpoint | None:

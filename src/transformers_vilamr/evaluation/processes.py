@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,14 +10,14 @@ from torch import distributed
 
 from ..errors import InputError
 from ..generation.endpoint import EndpointError, EndpointFatalError
-from ..runtime.devices import default_device
+from ..runtime.devices import default_device, is_launched
 
 
 class Processes:
     """Its constructor also selects this process's GPU."""
 
     def __init__(self) -> None:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized():
+        if is_launched() and not distributed.is_initialized():
             PartialState(cpu=default_device().type == "cpu")
         is_shared = distributed.is_available() and distributed.is_initialized()
         self.rank = distributed.get_rank() if is_shared else 0

@@ -18,6 +18,10 @@ from .preflight import DataSummary
 from .trainable import find_towers
 
 
+def asks_for_fsdp(args: ViLaMRTrainingConfig) -> bool:
+    return bool(args.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP"))
+
+
 def check_not_sharded(model: nn.Module) -> None:
     if model_has_dtensor(model):
         raise InputError(
@@ -41,7 +45,7 @@ def check_launch(accelerator: Accelerator, args: ViLaMRTrainingConfig, data: Dat
 
     if accelerator.distributed_type == DistributedType.FSDP:
         _check_fsdp(accelerator.state.fsdp_plugin)
-    elif args.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP"):
+    elif asks_for_fsdp(args):
         raise InputError("FSDP needs GPUs and `accelerate launch`. Here it would shard nothing, so launch with DDP.")
     elif args.world_size > 1 and not (args.freeze_towers or args.ddp_find_unused_parameters or all(data.image_keys)):
         raise InputError(

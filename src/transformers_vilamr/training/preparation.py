@@ -12,12 +12,14 @@ from ..chat.encoder import ChatEncoder
 from ..chat.prompts import Prompts
 from ..checkpoints.loading import load_model, load_processor
 from ..data.loading import load_examples
+from ..runtime.devices import device_map_for
 from ..runtime.families import family_of, layer_kinds, without_adapters
 from ..runtime.image_features import log_missing_shortcuts, takes_encoded_images
 from .batches.collator import RecordCollator
 from .batches.feature_cache import FeatureCache, default_directory
 from .batches.frozen_towers import FrozenTowers, features_fingerprint
 from .configuration import ViLaMRTrainingConfig
+from .distributed import asks_for_fsdp
 
 
 class _UnsavedToken(str):
@@ -56,13 +58,18 @@ def copy_config(args: TrainingArguments | None) -> ViLaMRTrainingConfig:
     return config
 
 
+def placement(args: ViLaMRTrainingConfig) -> dict[str, Any]:
+    """The options of `load_model` that put a model on this rank's device. FSDP moves only each rank's shards."""
+    return {"runs_on": args.device, "device_map": None if asks_for_fsdp(args) else device_map_for(args.device)}
+
+
 def load_named_model(
     name: str | Path, processor: ProcessorMixin | None, args: ViLaMRTrainingConfig, quantization_config: Any
 ) -> tuple[PreTrainedModel, ProcessorMixin]:
     """It uses up `args.model_init_kwargs`, about which TRL would warn beside a loaded model."""
     set_seed(args.seed)
     options = {"quantization_config": quantization_config, "trust_remote_code": args.trust_remote_code}
-    options |= args.model_init_kwargs or {}
+    options |= placement(args) | (args.model_init_kwargs or {})
     args.model_init_kwargs = None
     processor = processor or load_processor(name, options.get("revision"), options["trust_remote_code"])
     return load_model(name, trainable=True, **options), processor

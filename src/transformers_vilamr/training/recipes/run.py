@@ -20,6 +20,7 @@ from ...data.checking import has_any_media, leave_out_media, no_media_error
 from ...data.loading import load_examples
 from ...errors import InputError, blaming_input, check_is_known
 from ..configuration import ViLaMRTrainingConfig
+from ..preparation import placement
 from ..trainer import ViLaMRTrainer
 from .output_folder import TrainingFolder
 from .settings import ModelArguments, RecipeArguments, read_recipe, to_arguments
@@ -119,7 +120,7 @@ def _model_options(model_args: ModelArguments, args: ViLaMRTrainingConfig) -> di
         "quantization_config": get_quantization_config(model_args),
     }
     given, args.model_init_kwargs = args.model_init_kwargs or {}, None
-    return options | given
+    return options | placement(args) | given
 
 
 def _load_model(name: str | None, image_options: Any, options: dict[str, Any]) -> tuple[Any, Any]:
@@ -129,6 +130,6 @@ def _load_model(name: str | None, image_options: Any, options: dict[str, Any]) -
         for option in options:
             if difflib.get_close_matches(option, _USUAL_MODEL_OPTIONS, cutoff=0.8):
                 check_is_known(option, _USUAL_MODEL_OPTIONS, within="model_init_kwargs")
-        if unusual := sorted(options.keys() - {*_USUAL_MODEL_OPTIONS, "quantization_config"}):
+        if unusual := sorted(options.keys() - {*_USUAL_MODEL_OPTIONS, "quantization_config", "runs_on"}):
             raise InputError(f"The model does not take all of {unusual} in `model_init_kwargs`. Check them.") from None
         raise
