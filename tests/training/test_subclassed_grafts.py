@@ -8,7 +8,7 @@ from transformers import AutoModel, AutoProcessor
 import transformers_vilamr as vilamr
 from tests import tiny, tiny_families
 from tests.test_cli import run
-from tests.training.runs import changed, loss_and_gradients, make_trainer, weights
+from tests.training.runs import changed, loss_and_gradients, make_trainer, pooled_rows, weights
 
 
 def parts_of(names):
@@ -63,3 +63,16 @@ def test_the_command_grafts_and_the_graft_answers_as_its_donor(parts, tmp_path):
     run("graft", donor, "--conv-tower", parts.conv_tower, "--output", tmp_path / "graft")
     question = ["ask", photo, "Why?", "--max-new-tokens", 4, "--max-description-tokens", 4]
     assert run(*question, "--model", tmp_path / "graft") == run(*question, "--model", donor)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_loaded_model_with_recurrent_layers_trains_on_after_an_evaluation(tmp_path, bf16):
+    settings = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 1, "eval_max_new_tokens": 0, "bf16": bf16}
+
+    def losses(pack_rows):
+        options = {"trainer_options": {"eval_dataset": pooled_rows()[:2]}, "logging_steps": 1, "pack_rows": pack_rows}
+        trainer = make_trainer(tiny_families.folder("qwen3_5"), None, tmp_path, **options, **settings)
+        trainer.train()
+        return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    assert losses(pack_rows=True) == pytest.approx(losses(pack_rows=False), abs=0.02 if bf16 else 1e-4)

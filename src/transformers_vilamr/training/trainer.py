@@ -205,6 +205,8 @@ class ViLaMRTrainer(SFTTrainer):
             super()._run_epoch(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # A change of mode makes Transformers choose each layer's `forward` anew, which would undo `_attention`.
+        self.model.train()
         # Under autocast, PEFT would copy each layer's input to float32 only for it to be cast back.
         no_casts = disable_input_dtype_casting(self.model, active=self.args.bf16 or self.args.fp16)
         with no_casts, self._attention():  # Activation checkpointing runs the layers again in the backward pass.
