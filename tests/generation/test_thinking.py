@@ -119,6 +119,13 @@ def test_thoughts_in_an_earlier_turn_of_another_tools_file_are_trained(tmp_path,
     assert trainer.args.thinking and target == "\n</think>\n\nC<|im_end|>Hmm.\n</think>\n\nB<|im_end|>"
 
 
+def test_thoughts_that_the_template_drops_from_the_chat_count_towards_the_limit(tmp_path):
+    chat = [{"role": role, "content": "So."} for role in ("user", "assistant") * 2]
+    chat[1]["reasoning_content"] = "Hmm. " * 100
+    with pytest.raises(ValueError, match="but `max_length` is 200"):
+        make_trainer(*qwen(), tmp_path, [{"messages": chat}], max_length=200)
+
+
 def test_thinking_is_off_for_a_stock_model_and_the_templates_own_for_an_older_checkpoint():
     model, processor = qwen()
     prompts = make_it_say(model, processor, "B")

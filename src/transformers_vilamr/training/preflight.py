@@ -144,7 +144,8 @@ class RowMeasurer:
         return tuple([image.digest for image in images]), fixed_length + len(text) // _BYTES_PER_TOKEN, text
 
     def count_tokens(self, record: Record) -> int:
-        return len(next(self.collator.encode(self.collator.messages(record), self.layout)).ids)
+        """Of the row's longest sequence. An earlier turn with thoughts may be longer than the chat without them."""
+        return max(len(chat.ids) for chat in self.collator.encode(self.collator.messages(record), self.layout))
 
     def _template_length(self, messages: list[Message]) -> int:
         """Labels one chat of each shape, which also shows whether the template takes such chats."""
