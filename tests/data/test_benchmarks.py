@@ -513,6 +513,12 @@ def test_a_published_answer_that_is_no_option_counts_as_wrong_and_is_listed(tmp_
     assert not (tmp_path / "run/submission.json").exists()
 
 
+def test_the_authors_mmstar_file_keeps_its_coarse_and_fine_categories(tmp_path):
+    labels = {"img_dir": "mmstar/0.jpg", "index": 0, "category": "math", "l2_category": "geometry"}
+    [record] = load_questions(write_json(tmp_path / "test.json", [authors_rows([0])[0] | labels]))
+    assert record["tags"] == {"category": "math", "subcategory": "geometry"}
+
+
 def test_a_letter_past_the_last_option_is_such_an_answer(tmp_path):
     rows = [{"index": n, "question": "Q?", "A": "x", "B": "y", "answer": answer} for n, answer in enumerate("AE")]
     records = load_benchmark("mmbench_dev", write_tsv(tmp_path / "t.tsv", rows))

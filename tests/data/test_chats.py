@@ -196,6 +196,7 @@ EXCHANGE = (user("Q?"), reply("A"))
         (chat(user("Q?"), {"from": "function_call", "value": "{}"}), "`function_call` turn"),
         (chat(*EXCHANGE, {"role": "tool_response", "content": "1"}, reply("B")), "`tool_response` turn"),
         (chat(user("Q?"), {"role": "Bob", "content": "A"}), "role 'Bob'"),
+        (chat(user("Q?"), {"content": "A"}), "no speaker in `role`"),
         (chat(user("Q?"), reply("A", loss_scale=2.0)), "`loss_scale` 2.0"),
         (chat(user("Q?"), reply("A", loss="false")), "`loss` 'false'"),
         (chat(user("Q?"), reply("A", masked=True)), "`masked`, which is not read"),

@@ -20,7 +20,7 @@ def test_images_hints_and_options(tmp_path):
     question = {"question": "Q?", "A": "B", "B": "A", "answer": "B", "l2-category": "logic"}
     rows = [
         question | {"index": 1000005, "image": "5.0", "hint": "Look."},
-        question | {"index": 5, "image": FIRST, "image_path": "5.png", "C": "None"},
+        question | {"index": 5.0, "image": FIRST, "image_path": "5.png", "C": "None"},
         question | {"index": 6, "image": [SECOND, FIRST], "question": "Which is <image 2>?", "A": "<image 1>"},
     ]
     records = load(tmp_path, rows)

@@ -164,7 +164,7 @@ def _turns_of(fields: Mapping[str, Any], name: str, role: str) -> list[ChatTurn]
 
 def _unpaired(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """ms-swift's `conversation` has a question and its reply in each entry."""
-    if "role" in entry or "from" in entry:
+    if entry.keys() & {"role", "from", "content", "value"}:
         return [entry]
     return [{"role": role, "content": content} for role, content in sorted(entry.items(), key=_is_reply)]
 

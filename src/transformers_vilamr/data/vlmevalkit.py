@@ -59,6 +59,8 @@ def _rewritten(rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
 
 
 def _rewrite(cells: dict[str, Any], images: dict[str, Any]) -> dict[str, Any]:
+    if cells.get("index") is not None:
+        cells["index"] = _index(cells["index"])
     if cells.get("image") not in (None, ""):
         cells["image"] = _image_files(str(cells["image"]), images)
     answers = _listed_texts(cells.get("answer"))

@@ -34,8 +34,14 @@ def load_authors_questions(path: Path, media_root: Location | None) -> datasets.
             "question": row["question"],
             "choices": choices,
             "answer": None if row.get("answer") is None else letter_at(row["answer"], choices),
-            "tags": circular_tags(row) if "index" in row and "l2_category" in row else {"region": row.get("region")},
+            "tags": _tags(row),
         }
 
     release = Release(name="", title="the ViLaMR authors' questions", licence="", read=read)
     return load_release(release, path, media_root)[0]
+
+
+def _tags(row: RawRow) -> dict[str, str | None]:
+    if str(row["img_dir"]).startswith("mmstar/"):  # It has MMBench's columns, but `category` is the coarser one.
+        return {"category": row.get("category"), "subcategory": row.get("l2_category")}
+    return circular_tags(row) if "index" in row and "l2_category" in row else {"region": row.get("region")}
