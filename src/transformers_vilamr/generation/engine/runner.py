@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel, logging
 
 from ...runtime.attention import Attend, delegate_attention, kernels_for_changing_shapes
 from ...runtime.cpu_attention import use_fast_vision_attention
@@ -18,11 +19,14 @@ from ...runtime.views import inference_view
 from ..local import LocalModel
 from .attention import KEY_MULTIPLE, CachedAttention, Span
 from .cache import KeyValueCache, rounded_up
+from .compiling import STEPS_BEFORE_COMPILING, compile_layers
 from .cuda_graphs import CudaGraphs, has_hooks, row_bucket
 from .decoding import DecodingAttention
 from .prefixes import Prefix
 from .request import RunningRequest
 from .states import CachedRecurrence, Piece, StateCache
+
+logger = logging.get_logger(__name__)
 
 # Each length of the keys needs a CUDA graph of its own.
 _GRAPH_KEY_MULTIPLE = 1024
@@ -55,22 +59,31 @@ class Runner:
     """It holds the caches, in which the running requests have the first slots, and a view of the model."""
 
     def __init__(self, local: LocalModel, kinds: Sequence[LayerKind]) -> None:
-        self.model, self.kinds = inference_view(local.model), kinds
-        self.device, self.dtype = self.model.device, self.model.dtype
+        self._source, self.kinds = local.model, kinds
+        self.device, self.dtype = local.model.device, local.model.dtype
         self.is_recurrent = any(kind.recurrent_module for kind in kinds)
         self.cache, self.states = KeyValueCache(), StateCache()
         self._position_axes = local.encoder.family.position_axes  # type: ignore[union-attr]
+        self.model = self._view()
         inner = without_adapters(self.model)
-        # Undoing it breaks reference cycles, which would keep the packed weights until garbage is next collected.
-        weakref.finalize(self, delegate_attention(inner, kinds).close)
         use_fast_vision_attention(inner)
         pack_weights(inner)
         self._head = _HeadOnLastTokens(inner.get_output_embeddings())
         inner.set_output_embeddings(self._head)
         if getattr(inner.config.get_text_config(), "num_kv_shared_layers", 0):
             inner.get_decoder()._maybe_slice_kv_shared_inputs = self._head.select_for_shared_layers
-        may_capture = not local.config.disable_compile and not has_hooks(inner)
-        self._graphs = CudaGraphs(self.device) if may_capture and self.device.type == "cuda" else None
+
+        may_compile = not local.config.disable_compile and not has_hooks(inner)
+        self._graphs = CudaGraphs(self.device) if may_compile and self.device.type == "cuda" else None
+        self._compiled: PreTrainedModel | None = None
+        steps = 0 if local.config.compile_config else STEPS_BEFORE_COMPILING
+        self._steps_before_compiling = steps if may_compile and self.device.type == "cpu" else math.inf
+
+    def _view(self) -> PreTrainedModel:
+        view = inference_view(self._source)
+        # Undoing it breaks reference cycles, which would keep the packed weights until garbage is next collected.
+        weakref.finalize(self, delegate_attention(without_adapters(view), self.kinds).close)
+        return view
 
     def cache_bytes(self) -> tuple[int, int]:
         """For each token, and for each request: its recurrent states, and two checkpoints of them."""
@@ -131,18 +144,37 @@ class Runner:
         inputs = [(one.ids[-1], one.num_cached, one.num_cached + one.position_shift) for one in running]
         key_length = max(one.num_cached for one in running) + 1
         if self._graphs is None:
-            return self._decode(upload(inputs, self.device), rounded_up(key_length, KEY_MULTIPLE))
+            decode = self._decode_alone if len(running) == 1 else self._decode
+            return decode(upload(inputs, self.device), rounded_up(key_length, KEY_MULTIPLE))
         # The rows that fill up the bucket write to free slots.
         inputs += [(inputs[0][0], 0, 0)] * (min(row_bucket(len(running)), self.cache.slots) - len(running))
         key_length = min(rounded_up(key_length, _GRAPH_KEY_MULTIPLE), self.cache.tokens)
         return self._graphs(self._decode, upload(inputs, self.device), key_length)[: len(running)]
 
-    def _decode(self, inputs: torch.Tensor, key_length: int) -> torch.Tensor:
+    def _decode_alone(self, inputs: torch.Tensor, key_length: int) -> torch.Tensor:
+        self._steps_before_compiling -= 1
+        if self._steps_before_compiling >= 0:
+            return self._decode(inputs, key_length)
+        if self._compiled is not None:
+            return self._decode(inputs, key_length, self._compiled)
+        view, states = self._view(), self.states.save(0)
+        without_adapters(view).set_output_embeddings(self._head)
+        compile_layers(without_adapters(view))
+        try:
+            logits, self._compiled = self._decode(inputs, key_length, view), view
+        except Exception as error:  # There may be no C++ compiler, or a layer that PyTorch cannot compile.
+            logger.warning_once(f"Decoding goes on without compiling, which failed: {type(error).__name__}.")
+            self._steps_before_compiling = math.inf
+            self.states.restore(0, states)
+            return self._decode(inputs, key_length)
+        return logits
+
+    def _decode(self, inputs: torch.Tensor, key_length: int, model: PreTrainedModel | None = None) -> torch.Tensor:
         """`inputs` has a row for each slot: its token, that token's place in the cache, and its position id."""
         ids, places, positions = inputs.T.contiguous()
         self._head.places = None
         attend = DecodingAttention(self.cache, self.states, self.kinds, places, key_length)
-        return self._forward(ids, positions.expand(self._position_axes, -1), attend, {})
+        return _forward(model or self.model, ids, positions.expand(self._position_axes, -1), attend, {})
 
     def _prefilling_step(self, running: Sequence[RunningRequest], fed: list[list[int]]) -> torch.Tensor:
         spans = [Span(one.num_cached, len(ids), one.next_reach()) for one, ids in zip(running, fed, strict=True)]
@@ -152,18 +184,20 @@ class Runner:
             recur = CachedRecurrence(self.states, list(pieces), self.device)
         media = [one.pixels[span.medium.digest]().tensors for one in running for span in one.media_from(one.num_cached)]
         self._head.places = upload([end - 1 for end in bounds[1:]], self.device)
-        return self._forward(
+        return _forward(
+            self.model,
             upload(list(itertools.chain(*fed)), self.device),
             upload(torch.cat([one.next_positions() for one in running], dim=1), self.device),
             CachedAttention(self.cache, spans, self.device, self.kinds, recur),  # type: ignore[arg-type]
             to_model(concatenate(media), self.model),
         )
 
-    def _forward(self, ids: torch.Tensor, positions: torch.Tensor, attend: Attend, media: Tensors) -> torch.Tensor:
-        positions = positions.unsqueeze(1).squeeze(0)
-        return self.model(input_ids=ids[None], position_ids=positions, use_cache=False, attend=attend, **media).logits[
-            0
-        ]
+
+def _forward(
+    model: PreTrainedModel, ids: torch.Tensor, positions: torch.Tensor, attend: Attend, media: Tensors
+) -> torch.Tensor:
+    positions = positions.unsqueeze(1).squeeze(0)
+    return model(input_ids=ids[None], position_ids=positions, use_cache=False, attend=attend, **media).logits[0]
 
 
 def _pieces(slot: int, one: RunningRequest, places: tuple[int, int]) -> list[Piece]:

@@ -1,0 +1,59 @@
+"""
+A lone request's decoding step through `torch.compile`, on a CPU. Half of that step's eager time is overhead.
+
+Each decoder layer is compiled by itself, so layers that are alike share one compilation. PyTorch keeps the result on disk.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ...runtime.packed_weights import float16_scale
+from .decoding import DecodingAttention
+
+# By then a job has spent about as long on overhead as compiling takes.
+STEPS_BEFORE_COMPILING = 2000
+
+
+class _MatrixVector(nn.Module):
+    """A linear layer for one token, as a sum of products. The compiler fuses the widening of the weights into it."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        weight, scale = layer.weight.data, 1.0
+        if weight.dtype == torch.float32 and (found := float16_scale(weight)):
+            weight, scale = (weight * found).half(), found
+        self.weight, self.bias, self.unscale = weight, layer.bias, torch.tensor(1 / scale)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        output = (input.float()[..., None, :] * self.weight.float()).sum(-1) * self.unscale
+        return (output if self.bias is None else output + self.bias).to(input.dtype)
+
+
+def _call(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+def _with_its_own_cache(
+    forward: Callable[..., Any], index: int, *args: Any, attend: DecodingAttention, **kwargs: Any
+) -> Any:
+    its_own = attend.layers[index]
+    if its_own.bias is not None:
+        torch._dynamo.maybe_mark_dynamic(its_own.bias, 3)
+        torch._dynamo.maybe_mark_dynamic(its_own.storage, [1, 3])
+    return forward(*args, attend=its_own, **kwargs)
+
+
+def compile_layers(view: PreTrainedModel) -> None:
+    """It changes the modules, so it is for an `inference_view`."""
+    compiled = torch.compile(_call, fullgraph=True)
+    for index, layer in enumerate(view.get_decoder().layers):
+        for parent in list(layer.modules()):
+            for name, child in parent.named_children():
+                if type(child) is nn.Linear and type(child.weight) is nn.Parameter:
+                    setattr(parent, name, _MatrixVector(child))
+        layer.forward = functools.partial(_with_its_own_cache, functools.partial(compiled, layer), index)
