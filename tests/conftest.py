@@ -1,4 +1,5 @@
 import functools
+import multiprocessing
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,8 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 # The equivalences are in true float32, also on a GPU.
 torch.backends.cudnn.allow_tf32 = False
+# Otherwise each loader worker would spend ten seconds on imports, in every epoch.
+multiprocessing.set_forkserver_preload(["transformers_vilamr.training.trainer"])
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from tests import tiny
 from tests.training.runs import pooled_rows
 from transformers_vilamr import cli
 from transformers_vilamr.cli import app
-from transformers_vilamr.errors import InputError, blaming_input
+from transformers_vilamr.errors import InputError, blaming_input, printable
 from transformers_vilamr.training.recipes.settings import read_recipe, to_arguments
 
 RECIPES = sorted((Path(__file__).parents[1] / "examples/recipes").glob("*.yaml"))
@@ -42,7 +42,7 @@ def test_ask_streams_the_description_then_the_reply(checkpoint, photo):
     example = {"image": photo, "question": "Why?", "choices": ["red", "green"]}
     model, processor = AutoModel.from_pretrained(checkpoint), AutoProcessor.from_pretrained(checkpoint)
     [reply] = vilamr.generate(model, processor, [example], max_new_tokens=8, max_description_tokens=8)
-    assert run(*arguments) == f"Description: {reply.description}\n\nReply: {reply.text}\n"
+    assert run(*arguments) == printable(f"Description: {reply.description}\n\nReply: {reply.text}\n", keep="\n\t")
     assert vilamr.Reply(**json.loads(run(*arguments, "--json"))) == reply
     assert json.loads(run(*arguments, "--json", "--strategy", "cod+cot"))["strategy"] == "cod+cot"
 
@@ -122,7 +122,7 @@ def test_train_resumes_never_overwrites_and_merges(checkpoint, data, tmp_path):
 
     for path in [out / "adapter_config.json", *out.glob("checkpoint-[3-9]/trainer_state.json")]:
         path.unlink()
-    with pytest.raises(ValueError, match="lora_r is 4, but was 16"):
+    with pytest.raises(ValueError, match="`lora_r` 16, not 4"):
         run("train", recipe, "--lora_r", 4)
     assert "Resuming from" in run("train", recipe)
     run("merge", out, "--output", tmp_path / "merged")

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import multiprocessing
 import os
 from pathlib import Path
 from unittest import mock
@@ -258,6 +259,7 @@ def allow_fsdp_on_cpu():
 
 
 def main():
+    multiprocessing.set_forkserver_preload(["__main__", "transformers_vilamr.training.trainer"])
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", type=Path)
     parser.add_argument("root", type=Path)

@@ -1,7 +1,7 @@
 """
 A lone request's decoding step through `torch.compile`, on a CPU. Half of that step's eager time is overhead.
 
-Each decoder layer is compiled by itself, so layers that are alike share one compilation. PyTorch keeps the result on disk.
+Each decoder layer is compiled by itself, so layers that are alike share one compilation, which PyTorch keeps on disk.
 """
 
 import functools
