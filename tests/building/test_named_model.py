@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -102,3 +103,19 @@ def test_a_model_that_is_too_large_gets_the_flags_that_help(monkeypatch):
     monkeypatch.setattr(named_model, "load_pretrained", run_out)
     with pytest.raises(InputError, match=r"does not fit.*--load-in-4bit or --device-map auto"):
         named_model.load_on_device("m")
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_int8_covers_the_towers_and_stays_near_the_model(grafted, tmp_path, monkeypatch, is_saved):
+    name, logits = tiny.save(tmp_path, *grafted), []
+    monkeypatch.setattr(named_model, "graft", lambda **_: copy.deepcopy(grafted))
+    model, processor = named_model.load_on_device(name if is_saved else None, "float32", quantize="int8")
+    quantised = {name.split(".")[1] for name, weight in model.named_parameters() if weight.dtype == torch.int8}
+    assert quantised == {"vision_tower", "conv_tower", "language_model"}
+    options = {
+        "max_new_tokens": 1,
+        "logits_processor": [lambda _, scores: logits.append(scores.nan_to_num(neginf=0)) or scores],
+    }
+    for pair in (grafted, (model, processor)):
+        vilamr.generate(*pair, [{"image": tiny.image(), "question": "Why?"}], "direct", **options)
+    assert 0 < (logits[0] - logits[1]).norm() < 0.2 * logits[0].norm()

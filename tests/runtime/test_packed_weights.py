@@ -1,5 +1,6 @@
 import pytest
 import torch
+from bitsandbytes.nn import Linear8bitLt
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
@@ -74,3 +75,12 @@ def test_weights_outside_the_range_of_float16_lose_nothing(scale):
             weight.copy_((weight * scale).bfloat16())
         assert float16_scale(layer.weight)
         torch.testing.assert_close(packed(layer)(inputs) / scale, layer(inputs) / scale)
+
+
+@pytest.mark.parametrize(("tokens", "tolerance"), [(1, 1e-5), (31, 1e-5), (200, 3e-2)])
+def test_an_int8_layer_gives_the_product_with_its_rounded_weights(tokens, tolerance):
+    torch.manual_seed(0)
+    layer, inputs = Linear8bitLt(64, 24, has_fp16_weights=False).to("cpu"), torch.randn(1, tokens, 64)
+    with torch.inference_mode():
+        expected = nn.functional.linear(inputs, layer.weight.data * layer.weight.SCB[:, None] / 127, layer.bias)
+        assert (packed(layer)(inputs) - expected).norm() < tolerance * expected.norm()

@@ -1,6 +1,6 @@
 """The model that a command or a recipe names, or else the default graft."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import BitsAndBytesConfig, PreTrainedModel, ProcessorMixin
@@ -8,12 +8,14 @@ from transformers import BitsAndBytesConfig, PreTrainedModel, ProcessorMixin
 from ..chat.image_options import with_image_options
 from ..checkpoints.loading import Name, dtype_for, load_model, load_processor
 from ..constants import DEFAULT_DONOR
-from ..errors import InputError
+from ..errors import InputError, blaming_input
 from ..runtime.devices import default_device, device_map_for, is_launched
 from .graft import graft
 
 # The values of `device_map` with which Accelerate spreads a model over the GPUs, and then over the CPU's memory.
 _SPREADING = ("auto", "balanced", "balanced_low_0", "sequential")
+# On a GPU, inputs above it stay in 16 bits. This is the default of `BitsAndBytesConfig`.
+_OUTLIER_THRESHOLD = 6.0
 
 
 def load_pretrained(
@@ -40,11 +42,17 @@ def load_pretrained(
 
 
 def load_on_device(
-    name: Name | None, dtype: str | None = None, device_map: str | None = None, load_in_4bit: bool = False
+    name: Name | None,
+    dtype: str | None = None,
+    device_map: str | None = None,
+    load_in_4bit: bool = False,
+    quantize: Literal["int8"] | None = None,
 ) -> tuple[PreTrainedModel, ProcessorMixin]:
     """A command's model, ready to generate. The options are its flags."""
     if device_map and is_launched():
         raise InputError("Under a launcher each process has a GPU of its own. Remove --device-map, or run one process.")
+    if load_in_4bit and quantize:
+        raise InputError("--load-in-4bit and --quantize exclude each other. Choose one.")
     if load_in_4bit and name is None:
         raise _needs_saved_model("--load-in-4bit")
     device = default_device() if device_map is None or device_map in _SPREADING else _named_device(device_map)
@@ -52,6 +60,9 @@ def load_on_device(
     options: dict[str, Any] = {"dtype": dtype, "device_map": device_map if is_spread else device_map_for(device)}
     if name is None and device != default_device():
         options["dtype"] = dtype or dtype_for(DEFAULT_DONOR, device)
+    if quantize and name is not None:
+        options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
+        options["device_map"] = options["device_map"] or device
     if load_in_4bit:
         # These are the QLoRA recipe's settings. Without a map, bitsandbytes would take the GPU.
         options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
@@ -61,11 +72,34 @@ def load_on_device(
     except torch.OutOfMemoryError as error:
         remedy = "Spread it with --device-map auto" if load_in_4bit else "Use --load-in-4bit or --device-map auto"
         raise InputError(f"The model does not fit in the memory of {device}. {remedy}.") from error
+    if quantize and name is None:
+        _quantize_default_model(model)
     for layer in model.modules():
         # The model's dtype is known only now. bitsandbytes would compute in float32, which is several times slower.
         if load_in_4bit and hasattr(layer, "compute_dtype"):
             layer.compute_dtype = model.dtype
     return model, processor
+
+
+def _quantize_default_model(model: Any) -> None:
+    """Transformers quantises only as it loads, and this model is made in memory. As there, the connector is spared."""
+    with blaming_input("--quantize needs bitsandbytes", "Run `pip install bitsandbytes`."):
+        from bitsandbytes.nn import Int8Params, Linear8bitLt
+
+    for part in (model.model.vision_tower, model.model.conv_tower, model.get_decoder()):
+        for name, layer in list(part.named_modules()):
+            if type(layer) is torch.nn.Linear:
+                small = Linear8bitLt(
+                    layer.in_features,
+                    layer.out_features,
+                    has_fp16_weights=False,
+                    threshold=_OUTLIER_THRESHOLD,
+                    device="meta",
+                )
+                small.weight = Int8Params(layer.weight.data.cpu(), requires_grad=False).to(model.device)
+                small.bias = layer.bias
+                part.set_submodule(name, small.eval())
+    model.is_quantized = True
 
 
 def _named_device(name: str) -> torch.device:

@@ -97,9 +97,10 @@ def _model_options(
         str | None, _model("A device such as cuda:1 or cpu, or auto to use all. Defaults to the GPU.", metavar="DEVICE")
     ] = None,
     load_in_4bit: Annotated[bool | None, _model("Quantise it as the QLoRA recipe does.", "--load-in-4bit")] = None,
+    quantize: Annotated[Literal["int8"] | None, _model("Faster on a CPU, and smaller. Some replies change.")] = None,
 ) -> Options:
     """The arguments of `load_on_device`."""
-    return given(dtype=dtype, device_map=device_map, load_in_4bit=load_in_4bit)
+    return given(dtype=dtype, device_map=device_map, load_in_4bit=load_in_4bit, quantize=quantize)
 
 
 def _endpoint_options(

@@ -8,7 +8,7 @@ lazy from matplotlib.figure import Figure
 
 from ..data.sources import find_source
 from ..media import content_key
-from ..model.model_card import plain_text
+from ..model.markdown import plain_text
 from ..runs.writing import replacing
 from .output import KEPT
 from .settings import Settings

@@ -12,13 +12,13 @@ from huggingface_hub import ModelCard, ModelCardData
 from transformers import PreTrainedConfig
 
 from .configuration_vilamr import ViLaMRConfig
+from .markdown import plain_text
 
 # What Transformers writes into the blank card of a new repository.
 _BLANK_CARD_DESCRIPTION = (
     "This is the model card of a 🤗 transformers model that has been pushed on the Hub. "
     "This model card has been automatically generated."
 )
-_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$]")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -169,11 +169,6 @@ processor = AutoProcessor.from_pretrained({name})
 print(reply.text)
 ```
 """
-
-
-def plain_text(text: str) -> str:
-    """On one line, and with no effect in Markdown."""
-    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
 
 
 def is_hub_id(name: str) -> bool:

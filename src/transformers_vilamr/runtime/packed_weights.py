@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from .devices import free_memory, has_fast_bfloat16
+from .int8_weights import Int8Forward, is_int8
 
 # Packing costs about as much as this many calls of one token save, so a short job is left alone.
 _CALLS_BEFORE_PACKING = 12
@@ -97,6 +98,12 @@ def _onednn_linear(weight: torch.Tensor, bias: torch.Tensor | None, input: torch
 
 def pack_weights(view: nn.Module) -> None:
     """It changes the layers, so it is for an `inference_view` without gradients, whose weights stay as they are."""
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    if not (has_onednn and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+        return
+    int8_layers: Any = (layer for layer in view.modules() if is_int8(layer) and layer.weight.is_cpu)
+    for layer in int8_layers:
+        layer.forward = Int8Forward(layer)
     remaining = set(_packable_layers(view))
     groups: list[list[Any]] = []
     for module in view.modules():
@@ -114,9 +121,6 @@ def pack_weights(view: nn.Module) -> None:
 
 def _packable_layers(model: nn.Module) -> list[nn.Linear]:
     cpu = torch.device("cpu")
-    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    if not (has_onednn and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
-        return []
     dtypes = (torch.float32, torch.bfloat16) if has_fast_bfloat16(cpu) else (torch.float32,)
     # Quantised, sharded and offloaded layers have a class, a weight or a `forward` of their own.
     layers = [

@@ -7,7 +7,8 @@ from transformers import PreTrainedConfig
 
 from ..errors import counted
 from ..model.configuration_vilamr import ConvBranchConfigMixin
-from ..model.model_card import describe_parts, is_hub_id, plain_text, public_name, usage_snippet
+from ..model.markdown import plain_text
+from ..model.model_card import describe_parts, is_hub_id, public_name, usage_snippet
 from .configuration import ViLaMRTrainingConfig
 from .order.schedule import Schedule
 

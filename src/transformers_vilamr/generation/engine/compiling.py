@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ...runtime.int8_weights import is_int8, levels_and_scales
 from ...runtime.packed_weights import float16_scale
 from .decoding import DecodingAttention
 
@@ -22,15 +23,16 @@ STEPS_BEFORE_COMPILING = 2000
 class _MatrixVector(nn.Module):
     """A linear layer for one token, as a sum of products. The compiler fuses the widening of the weights into it."""
 
-    def __init__(self, layer: nn.Linear) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__()
-        weight, scale = layer.weight.data, 1.0
-        if weight.dtype == torch.float32 and (found := float16_scale(weight)):
-            weight, scale = (weight * found).half(), found
-        self.weight, self.bias, self.unscale = weight, layer.bias, torch.tensor(1 / scale)
+        self.weight, self.scales, self.bias = layer.weight.data, torch.tensor(1.0), layer.bias
+        if is_int8(layer):
+            self.weight, self.scales = levels_and_scales(layer)
+        elif self.weight.dtype == torch.float32 and (scale := float16_scale(self.weight)):
+            self.weight, self.scales = (self.weight * scale).half(), torch.tensor(1 / scale)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        output = (input.float()[..., None, :] * self.weight.float()).sum(-1) * self.unscale
+        output = (input.float()[..., None, :] * self.weight.float()).sum(-1) * self.scales
         return (output if self.bias is None else output + self.bias).to(input.dtype)
 
 
@@ -54,6 +56,6 @@ def compile_layers(view: PreTrainedModel) -> None:
     for index, layer in enumerate(view.get_decoder().layers):
         for parent in list(layer.modules()):
             for name, child in parent.named_children():
-                if type(child) is nn.Linear and type(child.weight) is nn.Parameter:
+                if is_int8(child) or (type(child) is nn.Linear and type(child.weight) is nn.Parameter):
                     setattr(parent, name, _MatrixVector(child))
         layer.forward = functools.partial(_with_its_own_cache, functools.partial(compiled, layer), index)

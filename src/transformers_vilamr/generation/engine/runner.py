@@ -74,7 +74,9 @@ class Runner:
             inner.get_decoder()._maybe_slice_kv_shared_inputs = self._head.select_for_shared_layers
 
         may_compile = not local.config.disable_compile and not has_hooks(inner)
-        self._graphs = CudaGraphs(self.device) if may_compile and self.device.type == "cuda" else None
+        # A quantiser's kernels may wait for the host in ways that PyTorch does not see.
+        may_capture = may_compile and self.device.type == "cuda" and not getattr(inner, "is_quantized", False)
+        self._graphs = CudaGraphs(self.device) if may_capture else None
         self._compiled: PreTrainedModel | None = None
         steps = 0 if local.config.compile_config else STEPS_BEFORE_COMPILING
         self._steps_before_compiling = steps if may_compile and self.device.type == "cpu" else math.inf

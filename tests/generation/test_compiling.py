@@ -1,0 +1,50 @@
+"""A lone request's compiled step. Dynamo traces it for real, and its graph runs without the slow C++ build."""
+
+import functools
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import CompileConfig
+
+import transformers_vilamr as vilamr
+from tests import tiny, tiny_families
+from transformers_vilamr.generation.engine import runner
+
+ROWS = [{"image": tiny.image(), "question": "Why?"}]
+LIMITS = {"max_new_tokens": 6, "max_description_tokens": 40}
+
+
+def compile_with(monkeypatch, backend):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_a_long_job_compiles_each_kind_of_layer_once_and_gives_the_same_replies(family, monkeypatch):
+    model, processor = tiny_families.build(family)
+    model, graphs = (
+        get_peft_model(model, LoraConfig(target_modules=".*language_model.*up_proj", init_lora_weights=False)),
+        [],
+    )
+    compile_with(monkeypatch, lambda graph, _: graphs.append(graph) or graph.forward)
+    expected = vilamr.generate(model, processor, ROWS, **LIMITS)
+    monkeypatch.setattr(runner, "STEPS_BEFORE_COMPILING", 3)
+    assert vilamr.generate(model, processor, ROWS, disable_compile=True, **LIMITS) == expected and not graphs
+    assert vilamr.generate(model, processor, ROWS, **LIMITS) == expected and len(graphs) == 2
+
+
+def test_without_a_compiler_the_replies_are_the_same(monkeypatch):
+    model, processor = tiny_families.build("qwen3_5")
+    graphs = []
+
+    def fail_after_the_recurrent_layer(graph, _):
+        graphs.append(graph)
+        if len(graphs) == 2:
+            raise OSError("g++ is missing")
+        return graph.forward
+
+    compile_with(monkeypatch, fail_after_the_recurrent_layer)
+    expected = vilamr.generate(model, processor, ROWS, **LIMITS)
+    assert vilamr.generate(model, processor, ROWS, compile_config=CompileConfig(), **LIMITS) == expected
+    assert len(graphs) == 2
