@@ -42,9 +42,7 @@ def main() -> None:
     shared = list(map(common_prefix_length, *descriptions, strict=True))
     equal = sum(first == second for first, second in zip(*descriptions, strict=True))
     print(f"Answers: {same} of {len(rows)} are the same.")
-    print(
-        f"Descriptions: {equal} of {len(shared)} are the same, and they share a median of {statistics.median(shared)} first tokens."
-    )
+    print(f"Descriptions: {equal} of {len(shared)} are the same. Median common start: {statistics.median(shared)}.")
 
 
 if __name__ == "__main__":
