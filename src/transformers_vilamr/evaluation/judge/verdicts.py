@@ -53,8 +53,9 @@ class Judge:
         batch_size: The most verdicts at a time.
     """
 
-    model: PreTrainedModel | Endpoint
-    processor: ProcessorMixin | None = None
+    # In quotes, since `inspect.signature` would look these classes up.
+    model: "PreTrainedModel | Endpoint"  # noqa: UP037
+    processor: "ProcessorMixin | None" = None  # noqa: UP037
     _: dataclasses.KW_ONLY
     max_new_tokens: int = 1024
     batch_size: int | None = None
