@@ -1,5 +1,6 @@
 """Against a real `transformers serve` on loopback."""
 
+import dataclasses
 import os
 import re
 import subprocess
@@ -46,7 +47,9 @@ def local(parts):
 @pytest.mark.parametrize("strategy", ["direct", "cot", "cod", "cod+cot"])
 def test_served_equals_local(endpoint, local, strategy):
     served = vilamr.generate(endpoint, None, mixed_examples(), strategy, **LIMITS)
-    assert served == vilamr.generate(*local, mixed_examples(), strategy, **LIMITS)
+    replies = vilamr.generate(*local, mixed_examples(), strategy, **LIMITS)
+    # A server does not say how many of a prompt's tokens are its images'.
+    assert served == [dataclasses.replace(reply, image_tokens=None) for reply in replies]
     assert len({reply.text for reply in served}) > 5
 
 
