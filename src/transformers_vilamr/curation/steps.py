@@ -26,7 +26,7 @@ class Call:
 def missing_field(record: Record, settings: Settings) -> Exit | None:
     """This is checked before any call, so that no description is paid for a row that cannot be kept."""
     needed = ("question", "answer", "rationale") if {"rewrite", "verify"} & set(settings.steps) else ()
-    return next((Exit("dropped", f"no {field}") for field in needed if not (record[field] or "").strip()), None)
+    return next((Exit("dropped", f"no {field}") for field in needed if not str(record.get(field) or "").strip()), None)
 
 
 def describe(row: CurationRow, settings: Settings) -> Call | None:
