@@ -76,3 +76,11 @@ def test_a_loaded_model_with_recurrent_layers_trains_on_after_an_evaluation(tmp_
         return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
     assert losses(pack_rows=True) == pytest.approx(losses(pack_rows=False), abs=0.02 if bf16 else 1e-4)
+
+
+def test_the_log_counts_each_token_of_a_pack_once_under_m_rope(tmp_path):
+    rows = [{"images": [tiny.image()], "question": "Why?", "answer": "So."}]
+    trainer = make_trainer(*tiny_families.build("qwen3_vl"), tmp_path, rows, num_train_epochs=1)
+    trainer.train()
+    batch = trainer.data_collator([trainer.train_dataset[0]])
+    assert trainer.state.log_history[-1]["num_tokens"] == batch["input_ids"].numel()

@@ -236,8 +236,13 @@ class ViLaMRTrainer(SFTTrainer):
             inputs["attend"] = inputs["attend"].to(self.args.device)
         if self._needs_logits:
             del inputs["shift_labels"]
+        # TRL counts a pack's tokens by its position ids, of which M-RoPE has three for each token.
+        positions = {"position_ids": inputs["position_ids"]} if "attend" in inputs else {}
+        if positions:
+            inputs["position_ids"] = inputs["position_ids"][0]
 
         def forward(**model_inputs: Any) -> Any:
+            model_inputs |= positions
             if self.is_fsdp_enabled:
                 outputs = distributed.forward_sharded(model, self._inner, model_inputs)
             elif self.args.device.type == "cpu" and not (self._needs_logits or self.aux_loss_enabled):
