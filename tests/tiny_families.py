@@ -291,6 +291,9 @@ VARIANTS = [
     *((model_type, {}) for model_type in FAMILIES | MORE_DONORS),
     ("gemma4", {"like_the_large_ones": True, "template": "gemma4_v10"}),
 ]
+# Each of those as a graft whose conv branch is not zero, and a stock model with each kind of decoder.
+GRAFTS_AND_STOCK = [(*variant, True) for variant in VARIANTS]
+GRAFTS_AND_STOCK += [(model_type, {}, False) for model_type in ("qwen3_5", "gemma3", "gemma4", "lfm2_vl", "qwen4")]
 # These have attention that the engine and packing cannot reproduce.
 WITHOUT_OUR_ATTENTION = ("qwen4", "gemma4_unified")
 
@@ -327,10 +330,15 @@ def folder(model_type, **options):
     return _saved(model_type, **options).name
 
 
-def tuned_graft(model_type, conv_tower):
+def tuned_graft(model_type, conv_tower, **options):
     """A graft on the CPU whose conv branch is not zero, as after tuning, and its processor."""
-    model, processor = vilamr.graft(folder(model_type), conv_tower, dtype=torch.float32)
-    generator = torch.Generator().manual_seed(0)
+    model, processor = vilamr.graft(folder(model_type, **options), conv_tower, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(1)
     for weight in model.cpu().model.conv_gate.parameters():
         torch.nn.init.normal_(weight, std=0.01, generator=generator)
     return model, processor
+
+
+def graft_or_stock(model_type, options, is_graft, conv_tower):
+    """The (model, processor) of an entry in `GRAFTS_AND_STOCK`."""
+    return tuned_graft(model_type, conv_tower, **options) if is_graft else build(model_type, **options)

@@ -278,9 +278,11 @@ def test_in_half_precision_logits_are_as_close_to_float32_as_plain_calls_are(
     assert ours.max() < 4 * plain.max()
 
 
-@pytest.mark.parametrize(("model_type", "options"), tiny_families.VARIANTS)
-def test_todays_families_equal_plain_generate_and_encode_an_image_once(model_type, options, monkeypatch):
-    model, processor = tiny_families.build(model_type, **options)
+@pytest.mark.parametrize(("model_type", "options", "is_graft"), tiny_families.GRAFTS_AND_STOCK)
+def test_todays_families_equal_plain_generate_and_encode_an_image_once(
+    parts, model_type, options, is_graft, monkeypatch
+):
+    model, processor = tiny_families.graft_or_stock(model_type, options, is_graft, parts.conv_tower)
     has_engine = not model_type.startswith(tiny_families.WITHOUT_OUR_ATTENTION)
     monkeypatch.setattr(PlainBackend if has_engine else EngineBackend, "run", lambda *_: pytest.fail("Wrong path."))
     examples = mixed_examples()[:7]

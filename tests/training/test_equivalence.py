@@ -210,8 +210,10 @@ def test_a_loader_worker_takes_the_collator_without_the_model(stock_models, tmp_
     assert all(torch.equal(ours[name], theirs[name]) for name in ("input_ids", "position_ids", "shift_labels"))
 
 
-@pytest.mark.parametrize(("model_type", "options"), tiny_families.VARIANTS)
-def test_todays_families_get_their_own_loss_from_the_cache_and_in_a_pack(tmp_path, model_type, options):
+@pytest.mark.parametrize(("model_type", "options", "is_graft"), tiny_families.GRAFTS_AND_STOCK)
+def test_todays_families_get_their_own_loss_from_the_cache_and_in_a_pack(
+    parts, tmp_path, model_type, options, is_graft
+):
     described = {"images": [tiny.image(1, (90, 40))], "description": "Blocks of colour.", "answer": "red"}
     rows = [described | {"question": question} for question in ("What?", "What else?", "Why?")]
     rows += [
@@ -219,12 +221,13 @@ def test_todays_families_get_their_own_loss_from_the_cache_and_in_a_pack(tmp_pat
         {"question": "?", "answer": "x"},
     ]
     rows += [{"images": [tiny.image(2)], "question": "One?", "answer": "yes"}]
-    model, processor = tiny_families.build(model_type, **options)
+    model, processor = tiny_families.graft_or_stock(model_type, options, is_graft, parts.conv_tower)
     trainer = make_trainer(model, processor, tmp_path, rows, active_lora(), num_train_epochs=2, router_aux_loss_coef=0)
     assert trainer.data_collator.packs != model_type.startswith(tiny_families.WITHOUT_OUR_ATTENTION)
     everything = list(range(len(rows)))
     expected = stock_loss_and_gradients(trainer, everything)
     assert_same(loss_and_gradients(trainer, [everything]), expected)
+    assert any(gradient.any() for name, gradient in expected[1].items() if "conv_gate" in name) == is_graft
     assert len(list(trainer.data_collator.cache.directory.glob("*.features"))) == 3
     trainer.model.activation_checkpointing_enable()
     assert_same(loss_and_gradients(trainer, [everything]), expected)
