@@ -286,14 +286,12 @@ MORE_DONORS = {
     "mistral3": mistral3,
 }
 
-# Each family, and the variants that run differently, as (model_type, options).
-VARIANTS = [
-    *((model_type, {}) for model_type in FAMILIES | MORE_DONORS),
-    ("gemma4", {"like_the_large_ones": True, "template": "gemma4_v10"}),
+# As (model_type, options, is_graft): each family's graft, and a stock model with each kind of decoder.
+GRAFTS_AND_STOCK = [
+    *((model_type, {}, True) for model_type in FAMILIES | MORE_DONORS),
+    *((model_type, {}, False) for model_type in ("qwen3_5", "qwen4", "gemma3", "lfm2_vl")),
+    *(("gemma4", {"like_the_large_ones": True, "template": "gemma4_v10"}, is_graft) for is_graft in (True, False)),
 ]
-# Each of those as a graft whose conv branch is not zero, and a stock model with each kind of decoder.
-GRAFTS_AND_STOCK = [(*variant, True) for variant in VARIANTS]
-GRAFTS_AND_STOCK += [(model_type, {}, False) for model_type in ("qwen3_5", "gemma3", "gemma4", "lfm2_vl", "qwen4")]
 # These have attention that the engine and packing cannot reproduce.
 WITHOUT_OUR_ATTENTION = ("qwen4", "gemma4_unified")
 
@@ -310,6 +308,9 @@ def _build(model_type, **options):
         with torch.no_grad():
             model.get_input_embeddings().weight.mul_(0.1)
             model.get_decoder().norm.weight.add_(5)
+            # Gemma 4 does not scale its attention logits. Over four random layers that would magnify rounding errors.
+            for layer in model.get_decoder().layers if options.get("like_the_large_ones") else ():
+                layer.self_attn.q_norm.weight.mul_(0.3)
     return model, processor
 
 

@@ -222,6 +222,7 @@ def test_todays_families_get_their_own_loss_from_the_cache_and_in_a_pack(
     ]
     rows += [{"images": [tiny.image(2)], "question": "One?", "answer": "yes"}]
     model, processor = tiny_families.graft_or_stock(model_type, options, is_graft, parts.conv_tower)
+    torch.manual_seed(0)  # For the adapter's start.
     trainer = make_trainer(model, processor, tmp_path, rows, active_lora(), num_train_epochs=2, router_aux_loss_coef=0)
     assert trainer.data_collator.packs != model_type.startswith(tiny_families.WITHOUT_OUR_ATTENTION)
     everything = list(range(len(rows)))
