@@ -96,9 +96,9 @@ def _quantize_default_model(model: Any) -> None:
                     threshold=_OUTLIER_THRESHOLD,
                     device="meta",
                 )
-                small.weight = Int8Params(layer.weight.data.cpu(), requires_grad=False).to(model.device)
+                small.weight = Int8Params(layer.weight.data.cpu(), requires_grad=False)
                 small.bias = layer.bias
-                part.set_submodule(name, small.eval())
+                part.set_submodule(name, small.to(model.device).eval())  # Moving it quantises it.
     model.is_quantized = True
 
 

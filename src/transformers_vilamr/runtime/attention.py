@@ -9,12 +9,15 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from .families import LayerKind
+from .families import LayerKind, num_shared_layers
 from .recurrence import RunRecurrent, delegate_recurrence
 
 
 class Attend(Protocol):
     """Mixes the tokens of a sequence that holds several chats."""
+
+    # The places, in order, whose outputs are read. Layers that share earlier ones' keys get only these as queries.
+    needed: torch.Tensor | None
 
     def __call__(
         self,
@@ -79,6 +82,21 @@ def kernels_for_changing_shapes(device: torch.device) -> Iterator[None]:
         yield
 
 
+def _select_needed(states: Any, per_layer: Any, rotary: Any, masks: Any, *_: Any, attend: Attend, **__: Any) -> Any:
+    """Gemma 4's last layers make no keys, so no other token depends on them. Its own way to use that fits one chat."""
+
+    def select(values: torch.Tensor | None) -> torch.Tensor | None:
+        return values if values is None or attend.needed is None else values.index_select(1, attend.needed)
+
+    return select(states), select(per_layer), {name: tuple(map(select, pair)) for name, pair in rotary.items()}, masks
+
+
+def _override(module: torch.nn.Module, name: str, method: Any, undo: contextlib.ExitStack) -> None:
+    own = vars(module).get(name)
+    undo.callback(*(setattr, module, name, own) if own else (delattr, module, name))
+    setattr(module, name, method)
+
+
 def delegate_attention(model: PreTrainedModel, kinds: Sequence[LayerKind]) -> contextlib.ExitStack:
     """Make the decoder mix its tokens through the `attend` argument. Closing the result undoes that."""
     decoder, undo = model.get_decoder(), contextlib.ExitStack()
@@ -86,7 +104,7 @@ def delegate_attention(model: PreTrainedModel, kinds: Sequence[LayerKind]) -> co
     for layer, kind in enumerate(kinds):
         if kind.recurrent_module:
             module = getattr(decoder.layers[layer], kind.recurrent_module)
-            own = vars(module).get("forward")
-            undo.callback(*(setattr, module, "forward", own) if own else (delattr, module, "forward"))
-            module.forward = delegate_recurrence(layer, module)
+            _override(module, "forward", delegate_recurrence(layer, module), undo)
+    if num_shared_layers(model):
+        _override(decoder, "_maybe_slice_kv_shared_inputs", _select_needed, undo)
     return undo

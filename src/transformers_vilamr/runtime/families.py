@@ -81,6 +81,11 @@ def layer_kinds(model: PreTrainedModel) -> list[LayerKind] | None:
     return [kinds[name] for name in names] if kinds.keys() >= set(names) else None
 
 
+def num_shared_layers(model: PreTrainedModel) -> int:
+    """How many of the last layers read earlier layers' keys and values, and make none."""
+    return getattr(model.config.get_text_config(), "num_kv_shared_layers", 0)
+
+
 def _takes_our_attention(model: PreTrainedModel, inner: PreTrainedModel) -> bool:
     config, decoder = inner.config.get_text_config(), inner.get_decoder()
     return (

@@ -25,8 +25,12 @@ _SHARE_OF_MEMORY = 0.25
 # oneDNN compiles a kernel for each number of tokens, and keeps it. Padding leaves few such numbers.
 _TOKEN_MULTIPLE = 16
 # Layers of one module that take the same input, and so can be one call.
-_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
-_SIBLINGS += (("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),)
+_SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+)
 
 type _Kernel = Callable[[torch.Tensor], torch.Tensor]
 

@@ -13,7 +13,7 @@ from ..chat.prompts import Prompts
 from ..checkpoints.loading import load_model, load_processor
 from ..data.loading import load_examples
 from ..runtime.devices import device_map_for
-from ..runtime.families import family_of, layer_kinds, without_adapters
+from ..runtime.families import family_of, layer_kinds, num_shared_layers, without_adapters
 from ..runtime.image_features import log_missing_shortcuts, takes_encoded_images
 from .batches.collator import RecordCollator
 from .batches.feature_cache import FeatureCache, default_directory
@@ -91,6 +91,7 @@ def build_input_pipeline(
         prompts=prompts,
         plain_captions=args.plain_captions,
         layer_kinds=layer_kinds(model) if args.pack_rows and not needs_padding else None,
+        has_shared_layers=bool(num_shared_layers(model)),
     )
     log_missing_shortcuts(model)
     if not (args.freeze_towers and takes_encoded_images(model)):

@@ -156,7 +156,7 @@ class CachedAttention:
         self._cache, self._spans, self._device, self._kinds, self.recur = cache, spans, device, kinds, recur
         starts, counts = torch.tensor([(span.start, span.count) for span in spans]).T
         bounds, slots = F.pad(counts.cumsum(0), (1, 0)), torch.arange(len(spans)).repeat_interleave(counts)
-        self._slots = upload(slots, device)
+        self._slots, self.needed = upload(slots, device), upload(bounds[1:] - 1, device)
         self._positions = upload(torch.arange(len(slots)) + (starts - bounds[:-1])[slots], device)
         self._bounds = upload(bounds.int(), device), upload((starts + counts).int(), device)
         self._latest: dict[LayerKind, tuple[torch.Tensor, int]] = {}  # The last keys that were stored, and their layer.

@@ -41,12 +41,12 @@ class _WatchForHostWork(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = operator(*args, **kwargs or {})
         tensors = [one for one in (*args, output) if isinstance(one, torch.Tensor)]
-        waits = operator.overloadpacket in (aten.item, aten.is_nonzero) or _READS_VALUES & set(operator.tags)
+        waits = operator.overloadpacket in (aten.item, aten.is_nonzero) or not _READS_VALUES.isdisjoint(operator.tags)
         if operator is aten.index.Tensor:  # Its shape depends on the values only if an index is a mask.
             waits = any(index is not None and (index.dtype == torch.bool or index.is_cpu) for index in args[1])
         elif operator.overloadpacket in (aten.to, aten._to_copy, aten.copy_):
             waits = len({one.device for one in tensors}) > 1
-        self.found |= bool(waits or operator is aten.lift_fresh.default) and any(one.is_cuda for one in tensors)
+        self.found |= (waits or operator is aten.lift_fresh.default) and any(one.is_cuda for one in tensors)
         return output
 
 

@@ -15,6 +15,8 @@ from .states import StateCache
 class DecodingLayer:
     """One layer's `Attend`. It holds only tensors and flags, so that one compiled layer serves all that are alike."""
 
+    needed: torch.Tensor | None = None
+
     def __init__(self) -> None:
         self.storage = self.slots = self.positions = torch.empty(0)
         self.is_shared = False
@@ -45,6 +47,8 @@ class DecodingLayer:
 
 class DecodingAttention:
     """The `Attend` for the first slots. `positions` says where each one's token goes, and is on the device."""
+
+    needed: torch.Tensor | None = None
 
     def __init__(
         self,

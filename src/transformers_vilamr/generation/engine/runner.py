@@ -4,7 +4,6 @@ import itertools
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from transformers import PreTrainedModel, logging
@@ -12,7 +11,7 @@ from transformers import PreTrainedModel, logging
 from ...runtime.attention import Attend, delegate_attention, kernels_for_changing_shapes
 from ...runtime.cpu_attention import use_fast_vision_attention
 from ...runtime.devices import Tensors, upload
-from ...runtime.families import LayerKind, without_adapters
+from ...runtime.families import LayerKind, num_shared_layers, without_adapters
 from ...runtime.image_features import concatenate, to_model
 from ...runtime.packed_weights import pack_weights
 from ...runtime.views import inference_view
@@ -41,18 +40,9 @@ class _HeadOnLastTokens(torch.nn.Module):
         self.places: torch.Tensor | None = None
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        return self.head(self._select(hidden_states))
-
-    def _select(self, values: Any) -> Any:
-        """(1, tokens, ...) -> (1, requests, ...), unless that has happened already."""
-        if values is None or self.places is None or values.shape[1] == len(self.places):
-            return values
-        return values[:, self.places]
-
-    def select_for_shared_layers(self, states: Any, per_layer: Any, rotary: Any, masks: Any, *_: Any, **__: Any) -> Any:
-        """Gemma 4's last layers store no keys, so no later token depends on them. Its own way fits one chat."""
-        rotary = {name: tuple(map(self._select, pair)) for name, pair in rotary.items()}
-        return self._select(states), self._select(per_layer), rotary, masks
+        # A model with shared layers has selected them already.
+        is_selected = self.places is None or hidden_states.shape[1] == len(self.places)
+        return self.head(hidden_states if is_selected else hidden_states[:, self.places])
 
 
 class Runner:
@@ -70,13 +60,11 @@ class Runner:
         pack_weights(inner)
         self._head = _HeadOnLastTokens(inner.get_output_embeddings())
         inner.set_output_embeddings(self._head)
-        if getattr(inner.config.get_text_config(), "num_kv_shared_layers", 0):
-            inner.get_decoder()._maybe_slice_kv_shared_inputs = self._head.select_for_shared_layers
 
         may_compile = not local.config.disable_compile and not has_hooks(inner)
         # A quantiser's kernels may wait for the host in ways that PyTorch does not see.
         may_capture = may_compile and self.device.type == "cuda" and not getattr(inner, "is_quantized", False)
-        self._graphs = CudaGraphs(self.device) if may_capture else None
+        self._graphs = CudaGraphs(self.device) if may_capture and local.config.compile_config else None
         self._compiled: PreTrainedModel | None = None
         steps = 0 if local.config.compile_config else STEPS_BEFORE_COMPILING
         self._steps_before_compiling = steps if may_compile and self.device.type == "cpu" else math.inf
@@ -90,7 +78,7 @@ class Runner:
     def cache_bytes(self) -> tuple[int, int]:
         """For each token, and for each request: its recurrent states, and two checkpoints of them."""
         config, per_token, per_request = self.model.config.get_text_config(), 0, 0
-        own_layers = len(self.kinds) - getattr(config, "num_kv_shared_layers", 0)
+        own_layers = len(self.kinds) - num_shared_layers(self.model)
         for layer, kind in zip(config.per_layer_config, self.kinds[:own_layers], strict=False):
             if kind.recurrent_module:
                 sizes = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
@@ -185,12 +173,13 @@ class Runner:
             pieces = map(_pieces, range(len(running)), running, itertools.pairwise(bounds), strict=True)
             recur = CachedRecurrence(self.states, list(pieces), self.device)
         media = [one.pixels[span.medium.digest]().tensors for one in running for span in one.media_from(one.num_cached)]
-        self._head.places = upload([end - 1 for end in bounds[1:]], self.device)
+        attend = CachedAttention(self.cache, spans, self.device, self.kinds, recur)
+        self._head.places = attend.needed
         return _forward(
             self.model,
             upload(list(itertools.chain(*fed)), self.device),
             upload(torch.cat([one.next_positions() for one in running], dim=1), self.device),
-            CachedAttention(self.cache, spans, self.device, self.kinds, recur),  # type: ignore[arg-type]
+            attend,  # type: ignore[arg-type]
             to_model(concatenate(media), self.model),
         )
 

@@ -35,6 +35,7 @@ class RecordCollator:
     prompts: Prompts
     plain_captions: bool = False
     layer_kinds: list[LayerKind] | None = None  # If they are given, the batch is packed.
+    has_shared_layers: bool = False  # In a pack, they and the output have only the tokens that predict a label.
     cache: FeatureCache | None = None
     fingerprint: str = ""
 
@@ -60,6 +61,8 @@ class RecordCollator:
         batch["images"] = [images[span.medium.digest] for span in shown]
         batch["shift_labels"] = labels[is_labelled].unsqueeze(0)
         batch["label_places"] = torch.cat([chat_places[:-1] for chat_places in places])[is_labelled]
+        if self.packs and self.has_shared_layers:
+            batch["attend"].needed, batch["label_places"] = batch["label_places"].unique(return_inverse=True)
         batch["label_rows"] = torch.repeat_interleave(lengths)[is_labelled]
         batch["label_pools"] = pools[batch["label_rows"]]
         batch.setdefault("labels", batch["shift_labels"])  # `Trainer` counts tokens only in a batch that has this key.

@@ -70,6 +70,7 @@ class PackedAttention:
     def __init__(self, packed: Pack, kinds: Sequence[LayerKind], reach: torch.Tensor | None = None) -> None:
         """`reach` has, for each of the pack's tokens, the last position that it sees in a bidirectional layer."""
         self.kinds = kinds
+        self.needed: torch.Tensor | None = None
         adding = [chat for chat, places in enumerate(packed.places) if len(places) > packed.shared[chat]]
         by_role = ([chat for chat in adding if bool(packed.shared[chat]) == shares] for shares in (False, True))
         self.blocks = [_Block(packed, chats, reach) for chats in by_role if chats]
