@@ -37,7 +37,7 @@ USED = [
 
 @pytest.mark.parametrize("name", USED)
 def test_each_is_used_in_one_file(name):
-    use = re.compile(rf"(?<!self)\.{name}\b|import {name}\b")
+    use = re.compile(rf'(?<!self)\.{name}\b|import {name}\b|_override\(\w+, "{name}"')
     assert len([path.name for path, source in SOURCES.items() if use.search(source)]) == 1
 
 

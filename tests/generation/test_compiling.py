@@ -48,3 +48,15 @@ def test_without_a_compiler_the_replies_are_the_same(monkeypatch):
     expected = vilamr.generate(model, processor, ROWS, **LIMITS)
     assert vilamr.generate(model, processor, ROWS, compile_config=CompileConfig(), **LIMITS) == expected
     assert len(graphs) == 2
+
+
+@pytest.mark.equivalence
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU.")
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5", "gemma4"])
+def test_cuda_graphs_give_the_same_replies(family, monkeypatch):
+    model, processor = tiny_families.build(family)
+    expected, replays = vilamr.generate(model.cuda(), processor, ROWS * 3, **LIMITS), []
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    assert vilamr.generate(model, processor, ROWS * 3, compile_config=CompileConfig(), **LIMITS) == expected
+    assert replays

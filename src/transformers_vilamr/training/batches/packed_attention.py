@@ -94,6 +94,10 @@ class PackedAttention:
         scale: float | None,
         dropout: float,
     ) -> torch.Tensor:
+        if self.needed is not None and query.shape[2] < key.shape[2]:
+            # Attention is a small part of a layer, so the other queries are simply zero.
+            query = query.new_zeros(*query.shape[:2], *key.shape[2:]).index_copy(2, self.needed, query)
+            return self(layer, query, key, value, scale, dropout).index_select(1, self.needed)
         groups, kind = query.shape[1] // key.shape[1], self.kinds[layer]
         query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
 
