@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional as F
 
 from transformers_vilamr.generation.engine.attention import CachedAttention, Span
-from transformers_vilamr.generation.engine.cache import KeyValueCache
+from transformers_vilamr.generation.engine.cache import KeyValueCache, has_flash_attention
 from transformers_vilamr.generation.engine.decoding import DecodingAttention
 from transformers_vilamr.generation.engine.states import StateCache
 from transformers_vilamr.runtime.families import LayerKind
@@ -86,3 +86,32 @@ def test_a_long_prompt_attends_as_under_one_whole_mask(device, dtype, tolerance,
     last = DecodingAttention(cache, StateCache(), [kind], torch.tensor([700], device=device), 704)
     outputs.append(last(0, *(part[:, :, 700:] for part in states), None, 0))
     torch.testing.assert_close(torch.cat(outputs, 1).float(), expected.transpose(1, 2), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.equivalence
+@pytest.mark.parametrize("kind", [LayerKind(), LayerKind(100)])
+@pytest.mark.parametrize(("heads", "key_heads", "head_size"), [(40, 40, 128), (9, 3, 64), (8, 2, 256)])
+def test_flash_attention_equals_masked_attention(device, monkeypatch, heads, key_heads, head_size, kind):
+    if not has_flash_attention(device, torch.bfloat16, head_size):
+        pytest.skip("Flash attention needs an Ampere GPU or a later one.")
+
+    def outputs():
+        torch.manual_seed(0)
+        cache, lengths, steps = KeyValueCache(), [0] * 3, []
+        cache.resize(3, 800, [])
+        for counts in [(700, 33, 640), (1, 1, 1), (5, 1, 130), (1, 1, 1)]:
+            spans = list(map(Span, lengths, counts, strict=True))
+            states = [torch.randn(1, count, sum(counts), head_size) for count in (heads, key_heads, key_heads)]
+            attend = CachedAttention(cache, spans, device, [kind])
+            if max(counts) == 1:
+                attend = DecodingAttention(cache, StateCache(), [kind], torch.tensor(lengths, device=device), 800)
+            steps.append(attend(0, *(part.to(device, torch.bfloat16) for part in states), None, 0.0))
+            lengths = [span.start + span.count for span in spans]
+        return torch.cat(steps, dim=1)
+
+    flash = outputs()
+    for module in ("attention", "cache", "decoding"):
+        monkeypatch.setattr(f"transformers_vilamr.generation.engine.{module}.has_flash_attention", lambda *_: False)
+    masked = outputs()
+    torch.testing.assert_close(flash, masked, atol=4e-2, rtol=0)
+    assert (flash - masked).norm() < 0.01 * masked.norm()
