@@ -27,6 +27,7 @@ USED = [
         "_can_set_experts_implementation",
         "_VALID_DICT_FIELDS",
         "_forward_hooks",
+        "_grouped_mm",
         "_forward_pre_hooks",
         "_python_dispatch",
         "_maybe_slice_kv_shared_inputs",

@@ -309,3 +309,9 @@ def test_an_image_and_its_description_are_prefilled_once_for_all_questions(model
     assert fed.count(model.config.image_token_id) == one_image.count(model.config.image_token_id)
     # Qwen3.5's template rewrites the turn, so the description is generated, and then read once more.
     assert fed.count(word) <= (2 * 30 if model_type == "qwen3_5" else 30 + 5)
+
+
+def test_experts_whose_product_waits_for_the_gpu_equal_plain_generate(engine_only):
+    model, processor = tiny_families.build("qwen3_vl_moe")
+    model.set_experts_implementation("grouped_mm")
+    assert_equals_plain_generate(stopping_early(model), processor, "cot", mixed_examples()[:5])

@@ -31,6 +31,13 @@ def has_hooks(model: nn.Module) -> bool:
     return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
 
 
+def _loops_over_experts(tokens: torch.Tensor) -> bool:
+    """Unless it has bfloat16 on Hopper or Blackwell, a grouped product reads each expert's number of tokens back."""
+    if not tokens.is_cuda or tokens.dtype != torch.bfloat16:
+        return True
+    return torch.cuda.get_device_capability(tokens.device)[0] not in (9, 10)
+
+
 class _WatchForHostWork(TorchDispatchMode):
     """Notes what a graph cannot hold, such as a dynamic rotary embedding's look at the positions."""
 
