@@ -53,6 +53,8 @@ class _WatchForHostWork(TorchDispatchMode):
             waits = any(index is not None and (index.dtype == torch.bool or index.is_cpu) for index in args[1])
         elif operator.overloadpacket in (aten.to, aten._to_copy, aten.copy_):
             waits = len({one.device for one in tensors}) > 1
+        elif operator is aten._grouped_mm.default:
+            waits = _loops_over_experts(args[0])
         self.found |= (waits or operator is aten.lift_fresh.default) and any(one.is_cuda for one in tensors)
         return output
 
