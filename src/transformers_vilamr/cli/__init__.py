@@ -17,6 +17,7 @@ from .curation import curate
 from .data import check, split
 from .evaluation import compare, evaluate, score
 from .options import with_option_groups
+from .serving import serve
 from .training import train
 
 app = typer.Typer(
@@ -25,7 +26,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (ask, check, split, score, compare, graft, assemble, merge, curate):
+for command in (ask, serve, check, split, score, compare, graft, assemble, merge, curate):
     app.command()(with_option_groups(command))
 app.command("eval")(with_option_groups(evaluate))
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(train)

@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
+import torch
 from transformers import GenerationConfig, PreTrainedModel, ProcessorMixin
 
 from ..chat.encoder import ChatEncoder
@@ -13,7 +14,7 @@ from ..chat.template import ChatTemplate
 from ..chat.thoughts import MARKS, Split, split_thoughts
 from ..errors import InputError
 from ..runtime.families import context_length, family_of
-from .requests import Completion
+from .requests import Alternatives, Completion
 
 # Running out of memory again wastes one batch's prefill, so a larger batch is tried only this often.
 _BATCHES_BEFORE_GROWING = 8
@@ -34,6 +35,15 @@ def stop_token_ids(config: GenerationConfig, template: ChatTemplate) -> list[int
     """The config's, and the token with which the chat template ends a reply."""
     configured = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     return [token for token in dict.fromkeys([*configured, template.stop_token_id]) if token is not None]
+
+
+def likeliest(logits: torch.Tensor, counts: Sequence[int]) -> list[Alternatives]:
+    """For each row of the logits, its `count` likeliest tokens with their log-probabilities."""
+    if not any(counts):
+        return [()] * len(counts)
+    logprobs, tokens = logits.float().log_softmax(-1).topk(max(counts))
+    rows = zip(tokens.tolist(), logprobs.tolist(), counts, strict=True)
+    return [list(zip(ids[:count], values, strict=False)) for ids, values, count in rows]
 
 
 class BatchSize:
@@ -59,14 +69,21 @@ class LocalModel:
         self.encoder = ChatEncoder(processor, family_of(model), choose_thinking(processor, thinking))
         self.model = model
         self.logits_processors = tuple(options.get("logits_processor") or ())
-        options = {name: value for name, value in options.items() if name != "logits_processor"}
         self.context_length = context_length(model)
         tokenizer, marks = self.encoder.tokenizer, "".join([*MARKS, *MARKS.values()])
         special = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         structure = special.keys() & set(self.encoder.template.structure_tokens)
         self._unspoken = {special[token] for token in structure if token not in marks}
+        self._configure({name: value for name, value in options.items() if name != "logits_processor"})
 
-        self.config = copy.deepcopy(model.generation_config)
+    def with_options(self, options: dict[str, Any]) -> Self:
+        """The same model with these fields of `GenerationConfig` in place of its options."""
+        other = copy.copy(self)
+        other._configure(options)
+        return other
+
+    def _configure(self, options: dict[str, Any]) -> None:
+        self.config = copy.deepcopy(self.model.generation_config)
         if unknown := sorted(options.keys() - vars(GenerationConfig()).keys()):
             raise InputError(f"`{unknown[0]}` is an option neither of `generate` nor of `GenerationConfig`.")
         if "max_length" in options:
@@ -98,9 +115,10 @@ class LocalModel:
             return max_new_tokens
         return min(max_new_tokens, max(self.context_length - prompt_length, 1))
 
-    def decode(self, ids: Sequence[int]) -> Split:
+    def decode(self, ids: Sequence[int], cut_at: Sequence[str] = ()) -> Split:
         ids = ids[:-1] if ids and ids[-1] in self.config.eos_token_id else ids
         text = self.encoder.tokenizer.decode([token for token in ids if token not in self._unspoken])
+        text = text[: min((text.index(stop) for stop in cut_at if stop in text), default=None)]
         return split_thoughts(self.encoder.template.open_thought + text)
 
     def completion(self, ids: Sequence[int], logprobs: Sequence[float] | None, context: object = None) -> Completion:

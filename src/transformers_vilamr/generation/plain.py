@@ -16,7 +16,7 @@ from ..runtime.devices import Tensors
 from ..runtime.families import without_adapters
 from ..runtime.image_features import as_encoder_output, encode_images, takes_encoded_images, to_model
 from ..runtime.views import inference_view
-from .local import BatchSize, LocalModel, NaNLogitsError
+from .local import BatchSize, LocalModel, NaNLogitsError, likeliest
 from .requests import Completion, Request, RequestQueue
 
 _DEFAULT_BATCH_SIZE = 16
@@ -113,10 +113,19 @@ class PlainBackend:
         if config.output_logits:
             beams = getattr(output, "beam_indices", None)
             logprobs = model.compute_transition_scores(output.sequences, output.logits, beams, normalize_logits=True)
-        return [
+        completions = [
             self._completion(ids, None if logprobs is None else logprobs[row].tolist())
             for row, ids in enumerate(output.sequences[:, prompt_length:].tolist())
         ]
+        for row, (request, completion) in enumerate(zip(batch, completions, strict=True)):
+            completion.prompt_tokens = int(inputs["attention_mask"][row].sum())
+            if request.top_logprobs:
+                steps = range(completion.num_tokens)
+                logits = torch.stack(
+                    [output.logits[step][row if beams is None else beams[row, step]] for step in steps]
+                )
+                completion.top_logprobs = likeliest(logits, [request.top_logprobs] * len(steps))
+        return completions
 
     def _inputs(self, batch: list[Request]) -> dict[str, Any]:
         encoder, model = self.local.encoder, self.model

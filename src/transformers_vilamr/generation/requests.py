@@ -9,6 +9,7 @@ from ..chat.messages import Message
 from ..errors import InputError, RowError
 
 FinishReason = Literal["stop", "length"]
+type Alternatives = Sequence[tuple[int, float]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,9 @@ class Completion:
     context: object = None
     thoughts: str | None = None
     token_ids: Sequence[int] = ()  # From a local model, with the stop token.
+    prompt_tokens: int = 0  # From a local model.
+    # For each token, the ids and log-probabilities of the likeliest ones in its place, if the request asked for them.
+    top_logprobs: Sequence[Alternatives] = ()
 
 
 @dataclasses.dataclass
@@ -50,6 +54,8 @@ class Request:
     context: object = None  # From an earlier completion, whose chat starts like this one.
     keep_context: bool = False
     needs_logprobs: bool = False
+    top_logprobs: int = 0  # How many alternatives a local model lists for each token.
+    is_description: bool = False
     sampling: Sampling | None = None  # For the engine, in place of its default.
     on_text: Callable[[str], None] | None = None
     # In place of `then`, if this request fails but others may succeed. Without it, the run stops.

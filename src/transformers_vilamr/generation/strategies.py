@@ -220,6 +220,7 @@ class Planner:
             seed=xxhash.xxh32_intdigest(f"{self.seed} {record_id} {self._repeats.get(rows[0], 0)} {stage}".encode()),
             context=context,
             keep_context=keep_context,
+            is_description=stage == "description",
             on_text=(lambda text: on_text(stage, text)) if on_text else None,
             on_error=functools.partial(self._give_up, rows) if self.on_error else None,
         )

@@ -12,6 +12,9 @@ from ...errors import InputError
 
 TokenCapField = Literal["max_completion_tokens", "max_tokens"]
 
+# It tells `vilamr serve` that the client applies the strategy itself. Other servers would refuse a field, but not this.
+VERBATIM_HEADER = "vilamr-verbatim"
+
 _DEFAULT_KEY_VARIABLE = "VILAMR_API_KEY"
 # `extra_body` may not set these, because the code that reads a response relies on the values that we send.
 _RESERVED_FIELDS = {"model", "messages", "stream", "n", *get_args(TokenCapField)}

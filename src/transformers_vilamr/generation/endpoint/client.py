@@ -16,7 +16,15 @@ from ...chat.thoughts import has_mark, starts_inside_a_thought
 from ...errors import InputError, blaming_input
 from ...runs.journal import ReplyCache
 from ..requests import Completion, Request
-from . import Endpoint, EndpointError, EndpointFatalError, EndpointRowError, UnclearRefusal, read_api_key
+from . import (
+    VERBATIM_HEADER,
+    Endpoint,
+    EndpointError,
+    EndpointFatalError,
+    EndpointRowError,
+    UnclearRefusal,
+    read_api_key,
+)
 from .bodies import Body, sampling_fields, to_request, with_other_cap_field, with_plain_prompt, without_media
 from .responses import Response, cut_off_in_thought, is_out_of_credit, to_completion, to_response
 
@@ -26,6 +34,7 @@ _CONNECT_SECONDS = 10
 # Enough for a model to finish its thoughts about a greeting.
 _GREETING_TOKENS = 512
 _OWN_HEADERS = {"host", "connection", "user-agent", "accept", "accept-encoding", "content-type", "content-length"}
+_OWN_HEADERS.add(VERBATIM_HEADER)
 
 
 class EndpointClient:
@@ -49,6 +58,7 @@ class EndpointClient:
             api_key=self._key or "none",  # Given no key, it would look for one itself.
             timeout=openai.Timeout(endpoint.timeout, connect=min(endpoint.timeout, _CONNECT_SECONDS)),
             max_retries=endpoint.max_retries,
+            default_headers={VERBATIM_HEADER: "true"},
             http_client=openai.DefaultHttpx2Client(
                 follow_redirects=False,
                 event_hooks={"request": [self._drop_other_accounts], "response": [_forbid_retry_without_credit]},

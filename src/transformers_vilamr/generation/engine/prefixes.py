@@ -9,6 +9,9 @@ from ...chat.template import common_prefix_length
 from .cache import Snapshot
 from .states import Checkpoint
 
+# A request is compared with each prefix that opens as it does, and a server may get endless questions about one image.
+_MOST_PER_OPENING = 16
+
 
 @dataclasses.dataclass(eq=False)
 class Prefix:
@@ -48,7 +51,13 @@ class PrefixCache:
 
     def add(self, opening: Hashable, prefix: Prefix) -> None:
         self._alive = {key: prefixes for key, prefixes in self._alive.items() if prefixes}
-        self._alive.setdefault(opening, weakref.WeakSet()).add(prefix)
+        siblings = self._alive.setdefault(opening, weakref.WeakSet())
+        if len(siblings) >= _MOST_PER_OPENING and (
+            oldest := next((one for one in self._kept if one in siblings), None)
+        ):
+            del self._kept[oldest]
+            self._kept_bytes -= oldest.nbytes
+        siblings.add(prefix)
         self._kept[prefix] = None
         self._kept_bytes += prefix.nbytes
         while self._kept and self._kept_bytes >= self._budget:

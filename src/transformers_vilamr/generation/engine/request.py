@@ -9,7 +9,7 @@ from ...chat.encoder import MediaSpan
 from ...chat.media_inputs import PreparedMedium
 from ...runtime.families import LayerKind
 from ..local import LocalModel
-from ..requests import Request, Sampling
+from ..requests import Alternatives, Request, Sampling
 from .prefixes import Prefix
 from .states import Checkpoint
 
@@ -31,7 +31,9 @@ class RunningRequest:
         self.prompt_key = tuple(self.identity)
         self.opening = self.prompt_key[: chat.media[0].end if chat.media else None]
         seed = request.seed if sampling.temperature else None
-        self.reply_key = (self.prompt_key, sampling, seed, request.max_new_tokens, request.needs_logprobs)
+        self.reply_key: object = (self.prompt_key, sampling, seed, request.max_new_tokens, request.needs_logprobs)
+        if request.top_logprobs:  # A prefix does not keep them, so no other request's reply will do.
+            self.reply_key = object()
         # Follow-ups differ from the last turn on, but mostly share the media in it.
         ends = [0, *encoder.boundaries(chat)[:-1]] if encoder.template.closes_replies else [0]
         self.shared_length = max(ends[-1], chat.media[-1].end if chat.media else 0)
@@ -42,6 +44,7 @@ class RunningRequest:
         self.checkpoints: dict[int, Checkpoint] = {}
         self.num_cached = 0
         self.logprobs: list[float] = []
+        self.top_logprobs: list[Alternatives] = []
         self.generator = random.Random(request.seed)
         self.streamed_text = ""
 

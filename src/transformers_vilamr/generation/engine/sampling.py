@@ -17,8 +17,8 @@ from transformers import (
 )
 
 from ...runtime.devices import upload
-from ..local import NaNLogitsError
-from ..requests import Sampling
+from ..local import NaNLogitsError, likeliest
+from ..requests import Alternatives, Sampling
 lazy from .request import RunningRequest
 
 _APPLIED = {"do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "suppress_tokens"}
@@ -31,6 +31,7 @@ _WITHOUT_EFFECT_ON_TOKENS |= {"transformers_version", "_from_model_config"}
 class Choice(NamedTuple):
     token: int
     logprob: float  # Under the model's own distribution, if any request of the step asked for it.
+    alternatives: Alternatives = ()
 
 
 def sampling_of(config: GenerationConfig) -> Sampling | None:
@@ -86,8 +87,9 @@ def choose(logits: torch.Tensor, running: Sequence[RunningRequest]) -> list[Choi
     if any(one.request.needs_logprobs for one in running):
         logprobs = logits.float().log_softmax(-1).gather(1, tokens.clamp(min=0)[:, None])[:, 0]
     results = torch.stack([tokens.float(), logprobs.float()], dim=1).tolist()
+    top = likeliest(logits, [one.request.top_logprobs for one in running])
     return [
-        errors.get(row) or (Choice(int(token), logprob) if token >= 0 else NaNLogitsError())
+        errors.get(row) or (Choice(int(token), logprob, top[row]) if token >= 0 else NaNLogitsError())
         for row, (token, logprob) in enumerate(results)
     ]
 

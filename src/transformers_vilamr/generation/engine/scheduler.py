@@ -209,6 +209,7 @@ class Engine:
             else:
                 running[row].ids.append(choice.token)
                 running[row].logprobs.append(choice.logprob)
+                running[row].top_logprobs.append(choice.alternatives)
         for slot, one in reversed(list(enumerate(self.running))):
             one.pixels = {}
             is_finished = self._has_stopped(one) or len(one.ids) >= one.max_length
@@ -275,6 +276,7 @@ class Engine:
         logprobs = one.logprobs if one.request.needs_logprobs else None
         completion = self.local.completion(one.generated, logprobs, prefix)
         completion.finish_reason = "stop" if self._has_stopped(one) else "length"
+        completion.prompt_tokens, completion.top_logprobs = one.prompt_length, one.top_logprobs
         self._outcomes.append(Outcome(one.request, completion))
 
     def _fail(self, one: RunningRequest, error: Exception) -> None:
