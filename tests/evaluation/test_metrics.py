@@ -12,7 +12,8 @@ from transformers_vilamr import score
 from transformers_vilamr.errors import InputError
 from transformers_vilamr.evaluation.scoring.intervals import mean_difference, mean_score
 from transformers_vilamr.evaluation.scoring.mathematics import MathComparer
-from transformers_vilamr.evaluation.scoring.metrics import load_metric, read_number
+from transformers_vilamr.evaluation.scoring.metrics import load_metric
+from transformers_vilamr.evaluation.scoring.numerals import read_number
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,8 @@ Missing = Literal["error", "wrong", "skip"]
 Data = Annotated[str, typer.Argument(help="A benchmark's name, a Hub id or a file.")]
 Source = Annotated[str | None, option("A local copy of the benchmark, or another Hub id for it.")]
 MetricName = Annotated[
-    str | None, option("For open questions: exact, numeric, numeric:0.01, numeric:5%, math, f1 or FILE.py:FUNCTION.")
+    str | None,
+    option("For open questions: exact, numeric, numeric:5%, math, f1, relaxed, anls, vqa or FILE.py:FUNCTION."),
 ]
 AsJson = Annotated[bool, option("Print JSON in the place of tables.", "--json")]
 

@@ -55,8 +55,9 @@ def evaluate(
         output_dir: Takes the replies as they come, then the scores and the report. The same call resumes from it.
         source: A local copy of the benchmark, or another Hub id for it.
         media_root: Where the data's relative paths start.
-        metric: For open questions: `"exact"`, `"numeric"`, `"numeric:0.01"`, `"numeric:5%"`, `"math"`, `"f1"`, or a
-            function of the answer and a reference that gives 0 to 1. Defaults to the benchmark's own, or to `"exact"`.
+        metric: For open questions: `"exact"`, `"numeric"`, `"numeric:0.01"`, `"numeric:5%"`, `"math"`, `"f1"`,
+            `"relaxed"`, `"anls"`, `"vqa"`, or a function of the answer and a reference that gives 0 to 1. Defaults to
+            the benchmark's own, or to `"exact"`.
         judge: Marks the replies in the place of a metric, as for AIR-Bench.
         without_media: Leave out images and audio, to see what the text alone gives away.
         limit: Take a fixed random sample of this many questions.

@@ -23,12 +23,14 @@ from .judge.verdicts import Judge, check_judgeable, judge_replies
 from .report import write_report
 from .results import Prediction, ScoredRow, ScoredRun
 from .scoring.metrics import Metric, load_metric
+from .scoring.official import RecordMetric
 from .scoring.rows import JUDGE, QUESTION_GROUP, score_answer, score_row, summarize
 
 type Data = str | os.PathLike[str] | datasets.Dataset | Iterable[Mapping[str, Any]]
 
 _HIGHEST_MARK = 10
 SHORT_ANSWER = "Answer with only a number, a word or a short phrase."
+_FOR_SHORT_ANSWERS = ("exact", "numeric", "math", "relaxed", "anls", "vqa", "tabmwp", "mathvista")
 
 
 class Task:
@@ -121,9 +123,10 @@ class Task:
                 raise InputError("A judge marks open questions, but some rows have choices. Evaluate those apart.")
             check_judgeable(self.questions)
             return
-        # Every reference must be a number for `numeric`. A user's function may be slow, and gets one trial.
+        # Some metrics ask something of every row, such as a number. A user's function may be slow, and gets one trial.
         answered = [question for question in open_rows if question["answer"] is not None]
-        for question in answered if self.metric_name.startswith("numeric") else answered[:1]:
+        checks_all = self.metric_name.startswith("numeric") or isinstance(self._metric, RecordMetric)
+        for question in answered if checks_all else answered[:1]:
             score_answer(read_reference(question["answer"]), question, self._metric)
 
     def _write_submission(self, rows: list[ScoredRow], folder: Path) -> None:
@@ -148,7 +151,7 @@ def _instruction_for(open_rows: list[dict[str, Any]], metric_name: str) -> str |
     # These rows are for a judge, which may be added later. It would mark down a strategy that asks for one sentence.
     if all(row["tags"].get("annotation") for row in open_rows):
         return ""
-    return SHORT_ANSWER if metric_name.partition(":")[0] in ("exact", "numeric", "math") else None
+    return SHORT_ANSWER if metric_name.partition(":")[0] in _FOR_SHORT_ANSWERS else None
 
 
 def _without_media(record: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,6 @@
 
 import collections
 import functools
-import math
 import re
 import unicodedata
 from collections.abc import Callable
@@ -14,29 +13,14 @@ from decimal import Context, Decimal
 from ...chat.answers import clean_answer, comparable
 from ...errors import InputError
 from ...runtime.user_functions import load_function
+from . import official
 from .mathematics import MathComparer
+from .numerals import DECIMAL, QUALIFIER, read_number, to_float
+from .official import RecordMetric
 
 # Takes the answer and one reference. Gives a score from 0 to 1, or None if it cannot read the answer.
 Metric = Callable[[str, str], float | None]
 
-_DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:e[+-]?\d+)?"
-# A digit after a letter or a caret belongs to a name or a unit, as in cm^2.
-_NUMBER = re.compile(rf"(?<![a-z\d^])(?<!\^{{)(?<!\d\.)(-?{_DECIMAL})(?: ?/ ?({_DECIMAL}))?", re.ASCII)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}")
-_MIXED_NUMBER = re.compile(r"(?<![\d.,])(\d{1,9}) ?\\[dt]?frac\{(\d{1,9})\}\{(\d{1,9})\}")
-_DEGREES = re.compile(r"\^\{?\\circ\}?|\\degree")
-# Words that scale, bound or deny a number, as in "2 million" or "less than 5", in English and other languages.
-_QUALIFIER = re.compile(
-    r"\b(?:hundreds?|thousands?|(?:[mb]|tr)ill[iaoó]\w*|milh\w+|mil|mille|mio|mrd|tausend|bn|dozens?|lakhs?|crores?"
-    r"|тыс\w*|млн|млрд|милли[оа]\w+|minus|negative|half|not|cannot|or|than|at least|at most|up to|over|under|above"
-    r"|below|nicht|(?:mehr|weniger) als|(?:plus|moins|más|menos|mais) (?:de|que)|не|более|менее|больше|меньше)\b"
-    r"|n['’]t\b|\d ?[十百千万萬亿億兆천만억]|[负負不或]|分之|超过|[大小多少][于於]|以[上下]|至[少多]|未満|이상|이하"
-)
-# Signs of an expression, whose value is not that of its digits: roots, powers, functions, variables and bounds.
-_EXPRESSION = re.compile(
-    r"[√π¼-¾⅐-⅞<>≤≥≠±]|sqrt|\b(?:pi|sin|cos|tan|log|ln)\b|\d ?(?:[\^²³]|pi\b)|\dk\b"
-    r"|\\(?!mu|omega|approx|sim|q?quad)[a-z]|\b[a-z] ?[-+*/×÷] ?\d|\d ?[-+*×÷] ?[a-z]\b|\d/[nxyz]\b"
-)
 # A word that is neither a LaTeX command nor a function's name.
 _PROSE = re.compile(r"(?<![\\a-z\d])(?!(?:sin|cos|tan|log|exp|sqrt)[a-z]?(?![a-z]))[a-z]{3,}|[^\W\d_a-zα-ω²³]")
 _MATH_SIGN = re.compile(r"[\d\\+*/^=<>(√π∞]|\b[a-z]\b")
@@ -62,11 +46,10 @@ _NO_ARITHMETIC = re.compile(
 _LABELLED_NUMBER = re.compile(r"(?:([^\W\d_]{2,}) )?-?\d[\d.,/]*(?: ([^\W\d_]{2,}))?")
 _SPACED_THOUSANDS = re.compile(r"(?<![\d.])\d{1,3}(?:(?:[ \u00a0\u202f]|\\,)\d{3})+(?![\d/])")
 _LONGEST_EXPRESSION = 1000
-_NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _UNSPACED_SCRIPT = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]")
 _ARTICLES = {"a", "an", "the"}
 _MMMU_CUES = ("could be ", "so ", "is ", "thus ", "therefore ", "final ", "answer ", "result ")
-_BARE_NUMBER = re.compile(rf"-?{_DECIMAL}", re.ASCII)
+_BARE_NUMBER = re.compile(rf"-?{DECIMAL}", re.ASCII)
 
 
 def exact_match(answer: str, reference: str) -> float:
@@ -96,7 +79,7 @@ def mmmu_match(answer: str, reference: str) -> float:
     conclusions, reference = _conclusions(answer), reference.strip().removesuffix(".").lower()
     if _BARE_NUMBER.fullmatch(reference):
         numbers = [number for text in conclusions for number in _BARE_NUMBER.findall(text)]
-        return float(round(_to_float(reference), 2) in {round(_to_float(number), 2) for number in numbers})
+        return float(round(to_float(reference), 2) in {round(to_float(number), 2) for number in numbers})
     if len(reference) == 1:  # A single character must stand alone, or it would match inside other words.
         return float(any(re.search(rf"(?<!\w){re.escape(reference)}(?!\w)", text) for text in conclusions))
     return float(any(reference in text for text in conclusions))
@@ -111,7 +94,7 @@ def math_match(answer: str, reference: str, *, comparer: MathComparer) -> float 
     if not (_MATH_SIGN.search(given) and _MATH_SIGN.search(expected)) and read_number(reference) is None:
         return 0.0
     # The library would drop words such as "million" as units.
-    qualifiers, expected_qualifiers = (set(_QUALIFIER.findall(text)) for text in (given, expected))
+    qualifiers, expected_qualifiers = (set(QUALIFIER.findall(text)) for text in (given, expected))
     if len(answer) > _LONGEST_EXPRESSION or qualifiers - expected_qualifiers:
         return None
     if qualifiers != expected_qualifiers:
@@ -158,10 +141,22 @@ def _as_latex(text: str) -> str:
     return _UNIT.sub("", text)
 
 
-METRICS: dict[str, Metric] = {"exact": exact_match, "numeric": numeric_match, "f1": token_f1, "mmmu": mmmu_match}
+METRICS: dict[str, Metric | RecordMetric] = {
+    "exact": exact_match,
+    "numeric": numeric_match,
+    "f1": token_f1,
+    "relaxed": official.relaxed_match,
+    "anls": official.levenshtein_similarity,
+    "vqa": RecordMetric(official.vqa_accuracy),
+    "mmmu": mmmu_match,
+    "tabmwp": official.tabmwp_match,
+    "mathvista": RecordMetric(official.mathvista_match),
+}
+# These take an answer letter for letter, with any markup and closing stop.
+LITERAL_METRICS = (official.relaxed_match, official.levenshtein_similarity)
 
 
-def load_metric(metric: str | Metric) -> Metric:
+def load_metric(metric: str | Metric) -> Metric | RecordMetric:
     """From a name in `METRICS`, `math`, `numeric:0.01`, `numeric:5%`, `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
     if callable(metric):
         return _on_clean_texts(metric)
@@ -184,24 +179,6 @@ def load_metric(metric: str | Metric) -> Metric:
 def _on_clean_texts(metric: Metric) -> Metric:
     """A user's function should not have to know that a reply may end in "**41.5**." where it means "41.5"."""
     return lambda answer, reference: metric(clean_answer(answer), clean_answer(reference))
-
-
-def read_number(text: str) -> float | None:
-    """The value of a text that holds exactly one number, with or without words and units around it."""
-    text = _DEGREES.sub(" degrees", comparable(text)).replace("\u2212", "-").replace("\u2013", "-")
-    text = _MIXED_NUMBER.sub(lambda mixed: f"{int(mixed[1]) * int(mixed[3]) + int(mixed[2])}/{mixed[3]}", text)
-    text = _LATEX_FRACTION.sub(r"\1/\2", text)
-    if text in _NUMBER_WORDS:
-        return _NUMBER_WORDS.index(text)
-    numbers = _NUMBER.findall(text)
-    if len(numbers) != 1 or _QUALIFIER.search(text) or _EXPRESSION.search(text):
-        return None
-    numerator, denominator = (_to_float(part or "1") for part in numbers[0])
-    return numerator / denominator if denominator and math.isfinite(numerator) else None
-
-
-def _to_float(number: str) -> float:
-    return float(number.replace(",", ""))
 
 
 def _tokens(text: str) -> collections.Counter[str]:

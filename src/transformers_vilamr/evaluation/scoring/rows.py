@@ -8,26 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from ...chat.answers import read_answer, read_reference
+from ...chat.answers import clean_answer, read_answer, read_reference
 from ...data.record import BROKEN_ANSWER, LETTERS
 from ...errors import InputError
 from ..results import ACCURACY, Cost, Prediction, ScoredRow, Scores
 from .classes import summarize_classes
 from .figures import estimate_figures, unit_score
 from .intervals import mean_score
-from .metrics import Metric
+from .metrics import LITERAL_METRICS, Metric
+from .official import RecordMetric
 
 JUDGE = "judge"
 QUESTION_GROUP = "question_group"
 _NOT_FOR_BREAKDOWNS = (QUESTION_GROUP, "annotation")
 
 
-def score_answer(answer: str, record: Mapping[str, Any], metric: Metric) -> float | None:
+def score_answer(answer: str, record: Mapping[str, Any], metric: Metric | RecordMetric) -> float | None:
     """From 0 to 1, against the best of the record's right answers. None if the metric cannot read the answer."""
     references = [record["answer"], *record["accepted"]]
     if record["choices"]:
         return float(answer in references or record["choices"][LETTERS.index(answer)] in record["accepted"])
     try:
+        if isinstance(metric, RecordMetric):
+            return metric.score(answer, record)
         scores = [
             score for reference in map(read_reference, references) if (score := metric(answer, reference)) is not None
         ]
@@ -39,13 +42,18 @@ def score_answer(answer: str, record: Mapping[str, Any], metric: Metric) -> floa
     return float(max(scores)) if scores else None
 
 
-def score_row(record: Mapping[str, Any], prediction: Prediction, metric: Metric | None, cluster: str) -> ScoredRow:
+def score_row(
+    record: Mapping[str, Any], prediction: Prediction, metric: Metric | RecordMetric | None, cluster: str
+) -> ScoredRow:
     """Without a `metric` the answer is only read."""
     answer, score = _answer_in(prediction, record), None
     if metric and record["answer"] is not None:
         score = None if answer is None else score_answer(answer, record, metric)
         if score is None:
             answer, score = None, 0.0
+        elif answer and metric in LITERAL_METRICS and answer != prediction.text.strip():
+            # In "So the answer is **5.2**." the markup and the stop may belong to the sentence.
+            score = max(score, score_answer(clean_answer(answer), record, metric) or 0.0)
     elif BROKEN_ANSWER in record["tags"] and record["answer"] is None:
         score = 0.0
     tags = {"pool": record["pool"], "source": record["source"], **record["tags"]}
