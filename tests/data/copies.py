@@ -34,7 +34,8 @@ def write_shard(folder, split, rows):
     """A Parquet file with the name and the image columns that the Hub gives one."""
     dataset = datasets.Dataset.from_list(rows)
     for column in dataset.column_names:
-        if column == "image" or column.removeprefix("image_").isdigit():
+        is_image = column in ("image", "decoded_image") or column.removeprefix("image_").isdigit()
+        if is_image and not isinstance(rows[0][column], str):  # MathVista's `image` is a file's name.
             dataset = dataset.cast_column(column, datasets.Image())
     folder.mkdir(parents=True, exist_ok=True)
     dataset.to_parquet(path := folder / f"{split}-00000-of-00001.parquet")

@@ -10,7 +10,7 @@ import datasets
 
 from ...errors import InputError
 from ..loading import load_examples
-from . import mmbench, mmmu, readers, vcr
+from . import documents, mmbench, mmmu, readers, vcr
 from .authors import is_authors_file, load_authors_questions
 from .releases import Location, Release, describe_excluded, find_release, load_release
 
@@ -27,11 +27,11 @@ class Benchmark(Release):
     """
 
     size: int
-    metric: Literal["exact", "mmmu", "judge"] = "exact"
+    metric: Literal["exact", "relaxed", "anls", "vqa", "mmmu", "tabmwp", "mathvista", "judge"] = "exact"
     open_instruction: str | None = None
 
 
-# What these two have in common with their training splits, which are among the sources.
+# What these three have in common with their training splits, which are among the sources.
 VCR: dict[str, Any] = {
     "name": "vcr",
     "licence": "research use only (not confirmed)",
@@ -47,6 +47,8 @@ SCIENCEQA: dict[str, Any] = {
     "files": ("data/scienceqa/problems.json",),
     "media_folder": "images",
 }
+TABMWP: dict[str, Any] = {"name": "tabmwp", "licence": "CC BY-NC-SA 4.0", "site": "github.com/lupantech/PromptPG"}
+_WORD_OR_PHRASE = "Answer the question using a single word or phrase."
 _MMMU_PRO = Benchmark(
     name="mmmu_pro",
     title="MMMU-Pro (10 options)",
@@ -173,6 +175,70 @@ _ALL = (
         hub_id="declare-lab/PuzzleVQA",
         splits=("train",),
         files=("PuzzleVQA/data/*.json",),
+    ),
+    Benchmark(
+        **TABMWP,
+        title="TabMWP test",
+        size=7686,
+        metric="tabmwp",
+        open_instruction="Answer with only a number.",
+        read=documents.read_tabmwp,
+        files=("data/tabmwp/problems_test.json", "data/tabmwp/problems_test1k.json"),
+    ),
+    Benchmark(
+        name="chartqa",
+        title="ChartQA test",
+        size=2500,
+        metric="relaxed",
+        open_instruction="Answer the question with a single word.",
+        licence="GPL-3.0 (not confirmed)",
+        read=documents.read_chartqa,
+        site="github.com/vis-nlp/ChartQA",
+        hub_id="lmms-lab-encoder/ChartQA",
+        splits=("test",),
+        files=("ChartQA Dataset/test/test_*.json",),
+        media_folder="png",
+    ),
+    Benchmark(
+        name="docvqa",
+        title="DocVQA validation",
+        size=5349,
+        metric="anls",
+        open_instruction=_WORD_OR_PHRASE,
+        licence="its portal's terms (not confirmed)",
+        read=documents.read_docvqa,
+        site="rrc.cvc.uab.es/?ch=17",
+        hub_id="lmms-lab-encoder/DocVQA",
+        configs=("DocVQA",),
+        splits=("validation",),
+        files=("val_v1.0_withQT.json", "val/val_v1.0.json"),
+    ),
+    Benchmark(
+        name="textvqa",
+        title="TextVQA validation",
+        size=5000,
+        metric="vqa",
+        open_instruction=_WORD_OR_PHRASE,
+        licence="CC BY 4.0 (not confirmed)",
+        read=documents.read_textvqa,
+        site="textvqa.org",
+        hub_id="lmms-lab-encoder/textvqa",
+        splits=("validation",),
+        files=("TextVQA_0.5.1_val.json",),
+        media_folder="train_images",
+    ),
+    Benchmark(
+        name="mathvista",
+        title="MathVista testmini",
+        size=1000,
+        metric="mathvista",
+        open_instruction="Answer with only the final value.",
+        licence="CC BY-SA 4.0 (not confirmed)",
+        read=documents.read_mathvista,
+        site="github.com/lupantech/MathVista",
+        hub_id="AI4Math/MathVista",
+        splits=("testmini",),
+        files=("data/testmini.json",),
     ),
 )
 BENCHMARKS = {benchmark.name: benchmark for benchmark in _ALL}

@@ -10,7 +10,7 @@ import datasets
 
 from ...errors import InputError, counted
 from ..benchmarks import vcr
-from ..benchmarks.catalog import SCIENCEQA, VCR
+from ..benchmarks.catalog import SCIENCEQA, TABMWP, VCR
 from ..benchmarks.releases import Location, Release, describe_excluded, find_release, load_release
 from ..benchmarks.rows import Fields
 from . import readers
@@ -76,12 +76,10 @@ _ALL = (
         **SCIENCEQA, title="ScienceQA", group="science", read=readers.read_scienceqa, splits=("train", "validation")
     ),
     Source(
-        name="tabmwp",
+        **TABMWP,
         title="TabMWP",
         group="science",
-        licence="CC BY-NC-SA 4.0",
         read=readers.read_tabmwp,
-        site="github.com/lupantech/PromptPG",
         files=("data/tabmwp/problems_train.json",),
     ),
     Source(
@@ -118,6 +116,8 @@ def load_source(
     *,
     media_root: Location | None = None,
     on_excluded: Callable[[dict[str, int]], object] | None = None,
+    open_questions: bool = False,
+    descriptions: bool = False,
 ) -> datasets.Dataset:
     """
     Read a training source into records, with its raw rationales and its group's closing instruction.
@@ -127,9 +127,16 @@ def load_source(
         source: A file or folder with a local copy, or a Hub id in place of the usual one.
         media_root: Where its relative paths start. Defaults to the folder of its file.
         on_excluded: Is given the number of rows left out for each reason, if any were. They are logged in any case.
+        open_questions: For TabMWP: keep the questions without choices, which the ViLaMR paper leaves out.
+        descriptions: For TabMWP: give each row its table's text as the `description`.
     """
     if (found := find_source(name)) is None:
         raise InputError(f"'{name}' is not a training source. Choose one of: {', '.join(SOURCES)}.")
+    if open_questions or descriptions:
+        if found.read is not readers.read_tabmwp:
+            raise InputError(f"`open_questions` and `descriptions` are for TabMWP. Leave them out for {found.title}.")
+        read = functools.partial(readers.read_tabmwp, open_questions=open_questions, descriptions=descriptions)
+        found = dataclasses.replace(found, read=read)
     finish = functools.partial(_with_instruction, group=found.group)
     dataset, excluded = load_release(found, source, media_root, finish, keeps_broken_rows=False)
     if excluded:

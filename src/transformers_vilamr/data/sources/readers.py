@@ -3,8 +3,9 @@
 import re
 
 from ...errors import InputError
+from ..benchmarks import documents
 from ..benchmarks import readers as benchmark_readers
-from ..benchmarks.cells import as_list, bare_question, letter_at, letter_of, split_options
+from ..benchmarks.cells import as_list, bare_question, letter_at, split_options
 from ..benchmarks.rows import Excluded, Fields, RawRow
 from ..cells import to_answer
 from ..chats import chat_to_fields
@@ -64,21 +65,17 @@ def read_scienceqa(row: RawRow) -> Fields | Excluded:
     return fields | {"rationale": rationale} if rationale else _NO_RATIONALE
 
 
-def read_tabmwp(row: RawRow) -> Fields | Excluded:
-    if not row["choices"]:
+def read_tabmwp(row: RawRow, open_questions: bool = False, descriptions: bool = False) -> Fields | Excluded:
+    if not (row["choices"] or open_questions):
         return Excluded("without choices")
     if not (row["solution"] or "").strip():
         return _NO_RATIONALE
-    choices = [str(choice) for choice in as_list(row["choices"])]
-    return {
-        "id": row["id"],
-        "images": [row.medium(row.get("image") or f"tables/{row['id']}.png")],
-        "question": row["question"],
-        "choices": choices,
-        "answer": letter_of(row["answer"], choices),
-        "rationale": row["solution"],
-        "tags": {"grade": row["grade"]},
-    }
+    fields = documents.read_tabmwp(row) | {"rationale": row["solution"]}
+    if not open_questions:  # The paper's rows name no unit.
+        fields |= {"question": row["question"], "tags": {"grade": row["grade"]}}
+    if descriptions:
+        fields["description"] = "\n".join(filter(None, [row["table_title"], row["table"]]))
+    return fields
 
 
 def read_llava(row: RawRow) -> Fields:
