@@ -83,6 +83,7 @@ def loss_and_gradients(trainer, batches):
     count = trainer._get_num_items_in_batch(inputs, trainer.args.device)
     trainer.current_gradient_accumulation_steps = len(batches)
     loss = sum(trainer.training_step(trainer.model, batch, count) for batch in inputs)
+    trainer._flush_features()
     return loss, gradients(trainer.model)
 
 

@@ -281,6 +281,7 @@ def test_the_fsdp2_configs_differ_only_in_their_nodes():
     assert several == ddp_several | {key: one[key] for key in ("distributed_type", "fsdp_config")}
 
 
+@pytest.mark.equivalence
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="Unpatched, accelerate runs FSDP only on an accelerator.")
 def test_unpatched_fsdp2_on_one_gpu_equals_no_fsdp(saved_parts, tmp_path):
     (tmp_path / "fsdp").mkdir()

@@ -1,13 +1,17 @@
+import contextlib
 import errno
 import os
+import threading
+import time
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from tests import tiny
 from tests.training.runs import loss_and_gradients, make_trainer
-from transformers_vilamr.training.batches.feature_cache import FeatureCache
+from transformers_vilamr.training.batches.feature_cache import CacheWriter, FeatureCache
 
 ENTRY = {"features": torch.arange(1000.0)}
 ROOM_FOR_TWO = 9000
@@ -116,3 +120,46 @@ def test_a_damaged_ledger_does_not_end_the_run(tmp_path):
     cache.put("a", ENTRY)
     FeatureCache(tmp_path, ROOM_FOR_TWO).put("b", ENTRY)
     assert stored(tmp_path) == ["b"]
+
+
+def test_a_slow_disk_holds_up_no_step_until_the_queue_is_full(tmp_path, monkeypatch):
+    cache, disk_is_ready = FeatureCache(tmp_path, 10**6), threading.Event()
+    put = cache.put
+    monkeypatch.setattr(cache, "put", lambda *entry: disk_is_ready.wait(10) and put(*entry))
+    writer = CacheWriter(cache, most_bytes=ROOM_FOR_TWO)
+    writer.put("a", ENTRY)
+    writer.put("b", ENTRY)
+    assert stored(tmp_path) == [] and writer.get("a") is ENTRY
+
+    third = threading.Thread(target=writer.put, args=("c", ENTRY))
+    third.start()
+    third.join(0.05)
+    assert third.is_alive()
+    disk_is_ready.set()
+    third.join()
+    writer.flush()
+    assert stored(tmp_path) == ["a", "b", "c"]
+    torch.testing.assert_close(writer.get("a"), ENTRY)
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_a_run_ends_with_all_its_features_written_by_another_thread(assembled, tmp_path, monkeypatch, is_interrupted):
+    put, threads = FeatureCache.put, set()
+
+    def slow_put(*arguments):
+        threads.add(threading.current_thread())
+        time.sleep(0.1)
+        put(*arguments)
+
+    class Interrupt(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(FeatureCache, "put", slow_put)
+    rows = [{"image": tiny.image(seed), "question": "Why?", "answer": "So."} for seed in range(4)]
+    options = {"callbacks": [Interrupt()] * is_interrupted}
+    trainer = make_trainer(*assembled, tmp_path, rows, trainer_options=options, num_train_epochs=2)
+    with pytest.raises(KeyboardInterrupt) if is_interrupted else contextlib.nullcontext():
+        trainer.train()
+    assert len(stored(trainer.data_collator.cache.directory)) == 4
+    assert threading.main_thread() not in threads

@@ -7,10 +7,12 @@ from typing import Any, Protocol
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel, logging
 
 from .families import LayerKind, num_shared_layers
 from .recurrence import RunRecurrent, delegate_recurrence
+
+logger = logging.get_logger(__name__)
 
 
 class Attend(Protocol):
@@ -100,7 +102,14 @@ def _override(module: torch.nn.Module, name: str, method: Any, undo: contextlib.
 def delegate_attention(model: PreTrainedModel, kinds: Sequence[LayerKind]) -> contextlib.ExitStack:
     """Make the decoder mix its tokens through the `attend` argument. Closing the result undoes that."""
     decoder, undo = model.get_decoder(), contextlib.ExitStack()
-    undo.callback(swap_attention, decoder.config, swap_attention(decoder.config, _DELEGATED))
+    requested = swap_attention(decoder.config, _DELEGATED)
+    undo.callback(swap_attention, decoder.config, requested)
+    if requested not in ("sdpa", "eager", _DELEGATED):
+        logger.warning_once(
+            f"`{requested}` serves only the image encoder here. Packs and the generation engine run the language model "
+            "without padding, on PyTorch's own attention kernels, which on a GPU include flash attention. To train "
+            f"the language model with `{requested}`, set `pack_rows=False`."
+        )
     for layer, kind in enumerate(kinds):
         if kind.recurrent_module:
             module = getattr(decoder.layers[layer], kind.recurrent_module)

@@ -31,7 +31,7 @@ from ..runs.folder import locked
 from ..runtime.attention import delegate_attention, kernels_for_changing_shapes
 from ..runtime.families import context_length, without_adapters
 from ..runtime.image_features import concatenate
-from . import distributed, preparation, trainable
+from . import distributed, precision, preparation, trainable
 from .accuracy import generated_accuracy
 from .batches.frozen_towers import BatchImage
 from .divergence import DivergenceCheck
@@ -87,6 +87,9 @@ class ViLaMRTrainer(SFTTrainer):
         processor = processing_class or load_processor(model.name_or_path, trust_remote_code=args.trust_remote_code)
         has_adapter = peft_config is not None or is_peft_model(model)
         fill_in_learning_rates(args, model, has_adapter)
+        precision.scale_loss_if_needed(args, model)
+        if args.use_cpu and model.use_kernels and model.device.type != "cpu":  # Moving it would keep a GPU's kernels.
+            model.set_use_kernels(True, device_map={"": "cpu"})
         args.max_length = args.max_length or context_length(model)
         args.remove_unused_columns = False
         args.logging_nan_inf_filter = False  # It hides a loss that is not finite, and waits for the device to do so.
@@ -187,10 +190,17 @@ class ViLaMRTrainer(SFTTrainer):
             if self.args.world_size > 1 and not self.is_fsdp_enabled and self.model_wrapped is self.model:
                 distributed.forget_evaluation_setup(self.model)
             self.accelerator.print(self.schedule.summary())
-            output = super().train(checkpoint, **kwargs)
+            try:
+                output = super().train(checkpoint, **kwargs)
+            finally:
+                self._flush_features()
             if self.state.best_model_checkpoint and self._checkpoint_limit == 1:  # The latest was kept only to resume.
                 self._rotate(self.state.best_model_checkpoint)
             return output
+
+    def _flush_features(self) -> None:
+        if self._frozen_towers and self._frozen_towers.cache:
+            self._frozen_towers.cache.flush()
 
     def check_can_train(self, checkpoint: str | None) -> None:
         """Refuse, before anything is written, a checkpoint of another run or a folder that cannot take the result."""
@@ -209,7 +219,9 @@ class ViLaMRTrainer(SFTTrainer):
         self.model.train()
         # Under autocast, PEFT would copy each layer's input to float32 only for it to be cast back.
         no_casts = disable_input_dtype_casting(self.model, active=self.args.bf16 or self.args.fp16)
-        with no_casts, self._attention():  # Activation checkpointing runs the layers again in the backward pass.
+        no_copies = precision.casting_weights_twice(self._inner) if self.args.bf16 else contextlib.nullcontext()
+        # Activation checkpointing runs the layers again in the backward pass.
+        with no_casts, no_copies, self._attention():
             return self._divergence.add(super().training_step(*args, **kwargs))
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
@@ -295,6 +307,7 @@ class ViLaMRTrainer(SFTTrainer):
         if self.is_fsdp_enabled:  # An evaluation before training shards the model, and one rank cannot save that.
             self._write_base()
         output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
+        self._flush_features()
         by_pool, overall = self._token_means["eval"].collect(self.accelerator)
         self._metrics["eval"] |= {name: [mean] for name, mean in (by_pool | overall).items()}  # TRL logs these.
         output.metrics[f"{metric_key_prefix}_loss"] = overall["loss"]

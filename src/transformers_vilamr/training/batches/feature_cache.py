@@ -2,10 +2,12 @@
 
 import contextlib
 import logging
+import math
 import os
 import shutil
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from filelock import FileLock
@@ -22,6 +24,7 @@ _SUFFIX = ".features"
 # Checkpoints need the disk more than the cache does.
 _DISK_LEFT_FREE = 10 * 2**30
 _ABANDONED_AFTER_SECONDS = 3600
+_MOST_QUEUED_BYTES = 256 * 2**20
 
 
 def default_directory() -> Path:
@@ -108,3 +111,36 @@ class FeatureCache:
             fits = used + size <= limit
             self._ledger.write_text(str(used + size * fits))
             return fits
+
+
+class CacheWriter:
+    """
+    Writes to a cache on another thread, so that a step waits neither for the copy from the device nor for the disk.
+
+    Queued entries stay on their device. Past `most_bytes` of them, `put` waits for the oldest.
+    """
+
+    def __init__(self, cache: FeatureCache, most_bytes: int = _MOST_QUEUED_BYTES) -> None:
+        self._cache, self._most_bytes = cache, most_bytes
+        self._thread = ThreadPoolExecutor(1)
+        self._queued: dict[str, tuple[Tensors, Future[None]]] = {}
+
+    def get(self, key: str) -> Tensors | None:
+        return self._queued[key][0] if key in self._queued else self._cache.get(key)
+
+    def put(self, key: str, tensors: Tensors) -> None:
+        self._queued[key] = tensors, self._thread.submit(self._cache.put, key, tensors)
+        self.drain(self._most_bytes)
+
+    def flush(self) -> None:
+        self.drain(0)
+
+    def drain(self, most_bytes: float = math.inf) -> None:
+        """Free the entries that are written, and wait until the others take at most this much."""
+        queued_bytes = sum(tensor.nbytes for tensors, _ in self._queued.values() for tensor in tensors.values())
+        for key, (tensors, write) in list(self._queued.items()):
+            if queued_bytes <= most_bytes and not write.done():
+                return
+            del self._queued[key]
+            write.result()
+            queued_bytes -= sum(tensor.nbytes for tensor in tensors.values())

@@ -17,7 +17,7 @@ from ...runtime.devices import Tensors
 from ...runtime.image_features import as_encoder_output, concatenate, encode_images
 from ...runtime.views import inference_view
 from ..trainable import find_towers
-from .feature_cache import FeatureCache
+from .feature_cache import CacheWriter, FeatureCache
 
 _SETTINGS_WITHOUT_EFFECT = {"text_config", "_name_or_path", "architectures", "source_models", "dtype", "use_cache"}
 _SETTINGS_WITHOUT_EFFECT |= {"num_prefix_tokens", "use_gate", "conv_feature_norm"}  # The connector's.
@@ -55,12 +55,14 @@ class FrozenTowers:
 
     def __init__(self, model: PreTrainedModel, cache: FeatureCache | None, dtype: torch.dtype | None) -> None:
         self.model = model
-        self.cache = cache
+        self.cache = CacheWriter(cache) if cache else None
         self.dtype = dtype  # Of autocast, if it is on.
 
     def model_inputs(self, images: Sequence[BatchImage], seen_once: Container[str]) -> dict[str, Any]:
         features = {image.key: image.features for image in images if image.features}
         missing = {}
+        if self.cache:
+            self.cache.drain()
         for image in (image for image in images if image.key not in features and image.pixels):
             # The loader reads ahead, so an earlier step may have stored it since.
             if self.cache and (stored := self.cache.get(image.key)):

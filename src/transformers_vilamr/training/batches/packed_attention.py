@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
@@ -16,6 +17,8 @@ from .packing import Pack
 
 # Unfused attention keeps its weights for the backward pass, and those grow with the square of the length.
 _LONGEST_UNFUSED = 1024
+# CUDA would copy, in every layer, a mask whose rows are not aligned.
+_MASK_ALIGNMENT = 16
 
 
 def _padded(places: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -39,6 +42,7 @@ class _Block:
         self.positions = starts + torch.arange(self.queries.shape[1])
         self.reach = self.positions if reach is None else reach[self.queries].maximum(self.positions)
         self._biases: dict[LayerKind, torch.Tensor] = {}
+        self._grouped_biases: dict[tuple[LayerKind, int], torch.Tensor] = {}
 
     def is_causal(self, kind: LayerKind) -> bool:
         is_windowed = kind.window is not None and kind.window < self.keys.shape[1]
@@ -51,6 +55,38 @@ class _Block:
             hidden = hidden_keys(kind, positions, self.reach, self.keys.shape[1])
             self._biases[kind] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self._biases[kind]
+
+    def grouped_bias(self, kind: LayerKind, like: torch.Tensor, groups: int) -> torch.Tensor:
+        """With each query's row `groups` times."""
+        if (kind, groups) not in self._grouped_biases:
+            bias, keys = self.bias(kind, like), self.keys.shape[1]
+            aligned = F.pad(bias, (0, -keys % _MASK_ALIGNMENT))
+            self._grouped_biases[kind, groups] = aligned.repeat(1, 1, groups, 1)[..., :keys]
+        return self._grouped_biases[kind, groups]
+
+
+def _attend_on_accelerator(
+    block: _Block,
+    kind: LayerKind,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scale: float | None,
+    dropout: float,
+) -> torch.Tensor:
+    """Heads share their keys and values, since repeated ones would be kept for each layer's backward pass."""
+    groups = query.shape[1] // key.shape[1]
+    if not block.is_causal(kind):
+        # No fused kernel takes both a mask and shared keys, so the heads of a group become more queries of one head.
+        grouped = query.unflatten(1, (-1, groups)).flatten(2, 3)
+        bias = block.grouped_bias(kind, query, groups)
+        output = F.scaled_dot_product_attention(grouped, key, value, bias, dropout, scale=scale)
+        return output.unflatten(2, (groups, -1)).flatten(1, 2)
+    # Without flash attention, CUDA's only kernel for shared keys holds all the scores.
+    if query.is_cuda and not can_use_flash_attention(SDPAParams(query, key, value, None, dropout, True, True)):
+        key, value = (states.repeat_interleave(groups, dim=1) for states in (key, value))
+    is_shared = key.shape[1] < query.shape[1]
+    return F.scaled_dot_product_attention(query, key, value, None, dropout, True, scale=scale, enable_gqa=is_shared)
 
 
 class _Segments(NamedTuple):
@@ -98,7 +134,7 @@ class PackedAttention:
             # Attention is a small part of a layer, so the other queries are simply zero.
             query = query.new_zeros(*query.shape[:2], *key.shape[2:]).index_copy(2, self.needed, query)
             return self(layer, query, key, value, scale, dropout).index_select(1, self.needed)
-        groups, kind = query.shape[1] // key.shape[1], self.kinds[layer]
+        repeats, kind = query.shape[1] // key.shape[1] if query.is_cpu else 1, self.kinds[layer]
         query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
 
         def gather(states: torch.Tensor, index: torch.Tensor, repeats: int = 1) -> torch.Tensor:
@@ -107,8 +143,10 @@ class PackedAttention:
             return (rows.repeat_interleave(repeats, dim=2) if repeats > 1 else rows).transpose(1, 2)
 
         def attend(block: _Block) -> torch.Tensor:
-            inputs = gather(query, block.queries), gather(key, block.keys, groups), gather(value, block.keys, groups)
-            if query.is_cpu and query.dtype == torch.bfloat16 and block.keys.shape[1] <= _LONGEST_UNFUSED:
+            inputs = gather(query, block.queries), gather(key, block.keys, repeats), gather(value, block.keys, repeats)
+            if not query.is_cpu:
+                output = _attend_on_accelerator(block, kind, *inputs, scale, dropout)
+            elif query.dtype == torch.bfloat16 and block.keys.shape[1] <= _LONGEST_UNFUSED:
                 output = unfused_attention(*inputs, block.bias(kind, query), dropout, scale=scale)
             else:
                 bias = None if block.is_causal(kind) else block.bias(kind, query)
