@@ -3,7 +3,7 @@ BIN := .venv/bin
 CHECK_VERSION := import sys; sys.version_info >= (3, 15) or \
 	sys.exit("This needs Python 3.15, but %s is %d.%d. %s" % (sys.executable, *sys.version_info[:2], sys.argv[1]))
 
-.PHONY: install demo test
+.PHONY: install demo test gpu
 
 install: .venv/installed
 
@@ -22,3 +22,6 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+gpu: install
+	$(BIN)/python benchmarks/gpu.py
