@@ -43,6 +43,7 @@ DATA_FILES = {
 NOT_RUN = {
     "make demo": "It tunes the real default model.",
     "make test": "It runs these tests.",
+    "make gpu": "It needs a GPU.",
     "pip install": "It changes the environment.",
     "accelerate launch": "It needs several GPUs.",
     "transformers serve": "It runs until it is stopped.",

@@ -19,7 +19,7 @@ EQUIVALENCES = {
     "generation/test_key_values.py": ["test_a_long_prompt_attends_as_under_one_whole_mask"],
     "training/test_equivalence.py": [
         "test_packed_shared_and_cached_equal_separate_and_live[True-True-True]",
-        "test_todays_families_get_their_own_loss_from_the_cache_and_in_a_pack[qwen3_5-options3]",
+        "test_todays_families_get_their_own_loss_from_the_cache_and_in_a_pack[qwen3_5-options3-True]",
     ],
     "training/test_packing.py": ["test_a_pack_gives_the_outputs_and_gradients_of_its_rows"],
 }
