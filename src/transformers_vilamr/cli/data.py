@@ -16,7 +16,7 @@ Data = Annotated[str, typer.Argument(help="A file, a folder, a Hub id or a bench
 
 
 def check(
-    data: Data,
+    data: Annotated[list[str], typer.Argument(help="Files, folders, Hub ids or benchmarks. Each is checked apart.")],
     reading: DataOptions,
     image_options: ImageOptions,
     training: Annotated[bool, option("Without it, only the checks that eval and curate make.")] = True,
@@ -31,16 +31,33 @@ def check(
     """List every problem in the data, and show its pools, token lengths and training rounds."""
     settings = given(max_length=max_length, curriculum=curriculum, per_device_train_batch_size=batch_size)
     settings |= given(reasoning_ratios=reasoning_ratio, round_size=round_size)
-    found = inspect_data(data, reading, model, settings if training else None, without_media, image_options)
-    messages = one_message_per_cause(found.problems) + list(filter(None, [found.plan_problem]))
-    for message in messages:
-        typer.echo(printable(message))
-    typer.echo("\n" * bool(messages) + "\n".join(printable(f"{name:<9} {fact}") for name, fact in found.facts.items()))
-    if messages:
-        hint = " If it is not for training, as with audio or hidden answers, add --no-training."
-        hint *= training and any(problem.field in (None, "answer", "audios") for problem in found.problems)
-        raise InputError(f"'{data}' has {counted(len(messages), 'problem')}, listed above.{hint}")
-    typer.echo("No problems.")
+
+    def check_one(name: str) -> None:
+        found = inspect_data(name, reading, model, settings if training else None, without_media, image_options)
+        messages = one_message_per_cause(found.problems) + list(filter(None, [found.plan_problem]))
+        for message in messages:
+            typer.echo(printable(message))
+        facts = (printable(f"{heading:<9} {fact}") for heading, fact in found.facts.items())
+        typer.echo("\n" * bool(messages) + "\n".join(facts))
+        if messages:
+            hint = " If it is not for training, as with audio or hidden answers, add --no-training."
+            hint *= training and any(problem.field in (None, "answer", "audios") for problem in found.problems)
+            raise InputError(f"'{name}' has {counted(len(messages), 'problem')}, listed above.{hint}")
+        typer.echo("No problems.")
+
+    if len(data) == 1:
+        check_one(data[0])
+        return
+    failed = []
+    for position, name in enumerate(data):
+        typer.secho("\n" * bool(position) + printable(name), bold=True)
+        try:
+            check_one(name)
+        except (InputError, OSError) as error:  # The files after it are still checked.
+            typer.echo(printable(error))
+            failed.append(f"'{name}'")
+    if failed:
+        raise InputError(f"{len(failed)} of {len(data)} files did not pass: {', '.join(failed)}. See above.")
 
 
 def split(

@@ -33,7 +33,7 @@ lazy from ..evaluation.run import Evaluation
 lazy from ..evaluation.task import Task
 
 Missing = Literal["error", "wrong", "skip"]
-Data = Annotated[str, typer.Argument(help="A benchmark's name, a Hub id or a file.")]
+Data = Annotated[list[str], typer.Argument(help="A benchmark's name, a Hub id or a file. Several are scored as one.")]
 Source = Annotated[str | None, option("A local copy of the benchmark, or another Hub id for it.")]
 MetricName = Annotated[
     str | None,

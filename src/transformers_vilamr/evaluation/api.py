@@ -50,7 +50,8 @@ def evaluate(
     Args:
         model: As for `generate`.
         processor: The model's processor. None for an endpoint.
-        data: A benchmark's name, or anything that `load_examples` reads.
+        data: A benchmark's name, or anything that `load_examples` reads. A list of names and files is scored as one
+            data set, with a breakdown by file.
         strategy: As for `generate`. With several, the result is their `Comparison`.
         output_dir: Takes the replies as they come, then the scores and the report. The same call resumes from it.
         source: A local copy of the benchmark, or another Hub id for it.

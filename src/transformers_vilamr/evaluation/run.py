@@ -65,9 +65,9 @@ class Evaluation:
             raise InputError("A strategy is named twice.")
         if unrecordable := [name for name, value in options.items() if not isinstance(value, _PLAIN)]:
             raise InputError(f"`{unrecordable[0]}` is not a plain value, so a run cannot record it. Leave it out.")
-        if task.is_file_without_media and not without_media:
-            raise no_media_error(task.name)
-        without_media &= not task.is_file_without_media  # With nothing to leave out, it is an ordinary run.
+        if task.files_without_media and not without_media:
+            raise no_media_error(task.files_without_media[0])
+        without_media &= not task.is_text_only  # With nothing to leave out, it is an ordinary run.
         self.task, self.output_dir, self.without_media, self.batch_size = task, output_dir, without_media, batch_size
         self.keep_going, self.image_options = keep_going, image_options or None
         self.strategies = [Prompts(strategy=strategy).strategy for strategy in strategies]  # It checks the name.

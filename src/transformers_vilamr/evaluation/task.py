@@ -14,6 +14,7 @@ from ..chat.answers import read_reference
 from ..data.benchmarks import BENCHMARKS, Benchmark, load_questions
 from ..data.benchmarks.mmbench import write_submission
 from ..data.checking import has_any_media
+from ..data.joining import Name, join, load_each, names_in
 from ..data.tables.arrow import iterate_rows
 from ..errors import InputError
 from ..runs.writing import replacing, write_json
@@ -26,7 +27,7 @@ from .scoring.metrics import Metric, load_metric
 from .scoring.official import RecordMetric
 from .scoring.rows import JUDGE, QUESTION_GROUP, score_answer, score_row, summarize
 
-type Data = str | os.PathLike[str] | datasets.Dataset | Iterable[Mapping[str, Any]]
+type Data = Name | Sequence[Name] | datasets.Dataset | Iterable[Mapping[str, Any]]
 
 _HIGHEST_MARK = 10
 SHORT_ANSWER = "Answer with only a number, a word or a short phrase."
@@ -54,11 +55,19 @@ class Task:
         open_instruction: str | None = None,
         **load_options: Any,
     ) -> None:
-        self.name = os.fspath(data) if isinstance(data, str | os.PathLike) else "data"
-        self.dataset = load_questions(data, **load_options)
+        names = names_in(data)
+        self.name = ", ".join(map(os.fspath, names)) or "data"
+        if len(names) > 1:
+            parts = load_each(names, **load_options)
+            self.dataset = join(parts)
+        else:
+            self.dataset = load_questions(names[0] if names else data, **load_options)
+            parts = {self.name: self.dataset} if names else {}
         self.questions = [_without_media(record) for record in iterate_rows(self.dataset)]
         self._all_rows = len(self.questions)
-        self.is_file_without_media = isinstance(data, str | os.PathLike) and not has_any_media(self.dataset)
+        self._is_joined = len(parts) > 1
+        self.files_without_media = [label for label, part in parts.items() if not has_any_media(part)]
+        self.is_text_only = bool(parts) and len(self.files_without_media) == len(parts)
         self.judge = judge
         open_rows = [question for question in self.questions if not question["choices"]]
         benchmarks = {BENCHMARKS.get(source) for source in {question["source"] for question in open_rows}}
@@ -131,7 +140,8 @@ class Task:
 
     def _write_submission(self, rows: list[ScoredRow], folder: Path) -> None:
         answers = {row.id: row.answer for row in rows}
-        if len(rows) < self._all_rows:  # An upload of a part would be scored as the whole.
+        # An upload of a part would be scored as the whole, and joined files have other ids than their publishers'.
+        if len(rows) < self._all_rows or self._is_joined:
             return
         if {question["source"] for question in self.questions} <= {name for name in BENCHMARKS if "mmbench" in name}:
             with replacing(folder / "submission.xlsx") as scratch:
