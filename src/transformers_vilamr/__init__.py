@@ -7,6 +7,7 @@ lazy from .building.assemble import assemble
 lazy from .building.graft import graft
 lazy from .chat.answers import extract_choice
 lazy from .chat.prompts import Prompts
+lazy from .checkpoints.exporting import export
 lazy from .checkpoints.merging import merge
 lazy from .curation.api import curate
 lazy from .curation.prompts import CurationPrompts
@@ -59,6 +60,7 @@ __all__ = [
     "curate",
     "describe",
     "evaluate",
+    "export",
     "extract_choice",
     "generate",
     "graft",

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jinja2
-from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from transformers import GenerationConfig, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens, render_jinja_template
 
 from ..errors import InputError
@@ -54,7 +54,7 @@ class ChatTemplate:
         self.tokenizer = processor.tokenizer
         self.template = processor._resolve_chat_template(None)
         self._bos = [self.tokenizer.bos_token_id] if lacks_bos(self.template, self.tokenizer) else []
-        self._variables = self.tokenizer.special_tokens_map | _thinking_variables(self.template, thinking)
+        self._variables = self.tokenizer.special_tokens_map | thinking_variables(self.template, thinking)
 
         chat = self._fill([_QUESTION, _REPLY, _QUESTION, _REPLY])
         self.first_prompt = self._fill([_QUESTION], add_generation_prompt=True)
@@ -152,7 +152,13 @@ class ChatTemplate:
         return {"text": [bos + text for text in texts], "add_special_tokens": False, "sanitize_control_tokens": True}
 
 
-def _thinking_variables(template: str, thinking: bool | None) -> dict[str, Any]:
+def stop_token_ids(config: GenerationConfig, template: ChatTemplate) -> list[int]:
+    """The config's, and the token with which the chat template ends a reply."""
+    configured = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    return [token for token in dict.fromkeys([*configured, template.stop_token_id]) if token is not None]
+
+
+def thinking_variables(template: str, thinking: bool | None) -> dict[str, Any]:
     if thinking is None:
         return {}
     # Mistral's and Inkling's templates have no switch, but some take an effort of none.

@@ -64,8 +64,7 @@ def load_model(
     name = os.fspath(name)
     options = {option: value for option, value in options.items() if value is not None}
     options = {"trust_remote_code": False} | options
-    if not Path(name).exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise FileNotFoundError(f"The model folder '{name}' does not exist.")
+    check_exists(name)
     if not is_adapter(name, options.get("revision")):
         return _load_checkpoint(name, runs_on, **options)
 
@@ -80,6 +79,13 @@ def load_model(
         return PeftModel.from_pretrained(
             base, name, is_trainable=trainable, revision=revision, torch_device="cpu", strict_adapter_check="error"
         )
+
+
+def check_exists(name: Name) -> None:
+    """A name that cannot be a Hub id must be on the disk."""
+    name = os.fspath(name)
+    if not Path(name).exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise FileNotFoundError(f"The model folder '{name}' does not exist.")
 
 
 def _load_checkpoint(name: str, runs_on: torch.device | None, **options: Any) -> PreTrainedModel:

@@ -12,7 +12,7 @@ lazy import transformers
 from ..errors import InputError, printable
 from ..generation.endpoint import EndpointError
 from .asking import ask
-from .building import assemble, graft, merge
+from .building import assemble, export, graft, merge
 from .curation import curate
 from .data import check, split
 from .evaluation import compare, evaluate, score
@@ -26,7 +26,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (ask, serve, check, split, score, compare, graft, assemble, merge, curate):
+for command in (ask, serve, check, split, score, compare, graft, assemble, merge, export, curate):
     app.command()(with_option_groups(command))
 app.command("eval")(with_option_groups(evaluate))
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(train)

@@ -1,4 +1,4 @@
-"""`vilamr graft`, `assemble` and `merge`."""
+"""`vilamr graft`, `assemble`, `merge` and `export`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +9,7 @@ from ..constants import DEFAULT_CONV_TOWER, DEFAULT_DONOR
 from .options import DtypeName, given, option
 lazy from ..building import assemble as assembling
 lazy from ..building import graft as grafting
-lazy from ..checkpoints import merging
+lazy from ..checkpoints import exporting, merging
 lazy from ..checkpoints.saving import check_is_free, save_whole
 
 Output = Annotated[Path, option("A new folder for the model.")]
@@ -70,3 +70,13 @@ def merge(
     """Fold an adapter into its base."""
     merging.merge(adapter, output, dtype)
     typer.echo(f"Saved to {output}.")
+
+
+def export(
+    model: Annotated[str, typer.Argument(help="A model, an adapter or a trainer's folder, or a Hub id.")],
+    output: Output,
+    dtype: Annotated[DtypeName | None, option("Defaults to the model's own, or to float32 for an adapter.")] = None,
+) -> None:
+    """Write a whole model that Transformers and vLLM load without this package."""
+    exporting.export(model, output, dtype)
+    typer.echo(f"Saved to {output}. Its README.md says how to serve it.")

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedModel, ProcessorMixin
 from ..chat.encoder import ChatEncoder
 from ..chat.messages import Message
 from ..chat.prompts import choose_thinking
-from ..chat.template import ChatTemplate
+from ..chat.template import stop_token_ids
 from ..chat.thoughts import MARKS, Split, split_thoughts
 from ..errors import InputError
 from ..runtime.families import context_length, family_of
@@ -29,12 +29,6 @@ class NaNLogitsError(InputError):
             "The model's logits are NaN. Either its weights are, as after a training run that diverged, or its "
             "activations overflow float16. Use an earlier checkpoint, or bfloat16 or float32."
         )
-
-
-def stop_token_ids(config: GenerationConfig, template: ChatTemplate) -> list[int]:
-    """The config's, and the token with which the chat template ends a reply."""
-    configured = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    return [token for token in dict.fromkeys([*configured, template.stop_token_id]) if token is not None]
 
 
 def likeliest(logits: torch.Tensor, counts: Sequence[int]) -> list[Alternatives]:

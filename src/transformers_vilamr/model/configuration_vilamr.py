@@ -12,7 +12,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
 from .errors import InputError
-from .remote_code import MODEL_AUTO_MAP, InstalledCodeMixin, write_auto_module
+from .remote_code import IS_EXPORTED, MODEL_AUTO_MAP, InstalledCodeMixin, write_auto_module
 
 # How the ViT's pixels are normalised, and how the conv tower's should be.
 PIXEL_STATISTICS = ("pixel_mean", "pixel_std", "conv_mean", "conv_std")
@@ -35,7 +35,8 @@ class ConvBranchConfigMixin(InstalledCodeMixin):
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)  # type: ignore[misc]
-        self.auto_map = dict(MODEL_AUTO_MAP)
+        if not IS_EXPORTED:  # An export keeps its own, in which `AutoModel` is headless.
+            self.auto_map = dict(MODEL_AUTO_MAP)
         if not 1 <= self.conv_num_stages <= 4:
             raise InputError(f"A ConvNeXt has 4 stages, so `conv_num_stages` cannot be {self.conv_num_stages}.")
         if self.conv_stack_size is not None and self.conv_stack_size < 1:

@@ -11,6 +11,8 @@ from .grafting import GraftConfigMixin, GraftHeadMixin, GraftModelMixin
 @strict
 class ViLaMRGemma3Config(GraftConfigMixin, Gemma3Config):
     model_type = "vilamr_gemma3"
+    # An image's tokens attend to each other. vLLM knows that of the donor only by its `model_type`.
+    is_mm_prefix_lm = True
 
     @property
     def token_size(self) -> int:

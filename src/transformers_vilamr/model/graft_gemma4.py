@@ -23,6 +23,11 @@ class Gemma4LayoutConfigMixin(GraftConfigMixin):
     def token_size(self: Any) -> int:
         return self.vision_config.patch_size * self.vision_config.pooling_kernel_size
 
+    @property
+    def is_mm_prefix_lm(self: Any) -> bool:
+        """Whether an image's tokens attend to each other. vLLM knows that of the donor only by its `model_type`."""
+        return self.text_config.use_bidirectional_attention == "vision"
+
 
 class Gemma4LayoutModelMixin(GraftModelMixin):
     def split_views(

@@ -200,9 +200,9 @@ class ViLaMRForConditionalGeneration(ModelCardMixin, ViLaMRPreTrainedModel, Gene
         self.model = ViLaMRModel(config)
         embeddings = self.model.get_input_embeddings()
         self.lm_head = nn.Linear(embeddings.embedding_dim, embeddings.num_embeddings, bias=config.lm_head_bias)
-        # Language models differ in what they call their embeddings.
-        embeddings_name = next(name for name, module in self.named_modules() if module is embeddings)
-        self._tied_weights_keys = {"lm_head.weight": f"{embeddings_name}.weight"}
+        # Language models differ in what they call their embeddings. vLLM builds this class around a stub that has none.
+        if embeddings_name := next((name for name, module in self.named_modules() if module is embeddings), None):
+            self._tied_weights_keys = {"lm_head.weight": f"{embeddings_name}.weight"}
         self.post_init()
 
     def get_output_embeddings(self) -> nn.Module:

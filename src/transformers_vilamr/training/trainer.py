@@ -20,12 +20,12 @@ from transformers import PreTrainedModel, ProcessorMixin, TrainingArguments
 from trl import SFTTrainer
 
 from ..chat.prompts import Prompts, store_thinking
+from ..chat.template import stop_token_ids
 from ..checkpoints import resuming
 from ..checkpoints.adapters import AdapterSaver, save_final
 from ..checkpoints.loading import load_processor
 from ..data.loading import load_examples
 from ..errors import InputError
-from ..generation.local import stop_token_ids
 from ..model.model_card import lend_card
 from ..runs.folder import locked
 from ..runtime.attention import delegate_attention, kernels_for_changing_shapes
