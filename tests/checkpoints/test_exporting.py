@@ -49,9 +49,11 @@ def test_an_adapter_is_merged_and_loads_with_the_package_as_any_checkpoint(check
 
 def test_a_trainers_folder_keeps_its_prompts_and_an_unfinished_one_names_its_checkpoint(grafted, tmp_path):
     model, processor = grafted
-    rows = [{"images": [tiny.image()], "question": "Why?", "answer": "So.", "pool": "understanding"}]
+    rows = [{"images": [tiny.image()], "question": "Why?", "answer": "So."}]
     vilamr.Prompts(describe_image="Look.").store_in(processor)
-    args = arguments(vilamr.ViLaMRTrainingConfig, tmp_path / "run", max_steps=1, save_strategy="epoch")
+    args = arguments(
+        vilamr.ViLaMRTrainingConfig, tmp_path / "run", curriculum=False, max_steps=1, save_strategy="epoch"
+    )
     trainer = vilamr.ViLaMRTrainer(
         model, args=args, train_dataset=vilamr.load_examples(rows), processing_class=processor, peft_config=LoraConfig()
     )
