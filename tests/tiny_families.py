@@ -99,15 +99,17 @@ def qwen(model_type, template, text=None, vision=None):
     return hf.AutoConfig.for_model(model_type, vision_config=vit, text_config=text, **ids), processor
 
 
-def gemma3(template="gemma3"):
+def gemma3(template="gemma3", image_tokens=4):
     marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     tokenizer = byte_tokenizer(["<start_of_turn>"], bos="<bos>", eos="<end_of_turn>", **marks)
     pixels = hf.Gemma3ImageProcessor(size={"height": 64, "width": 64})
-    processor = hf.Gemma3Processor(pixels, tokenizer, chat_template=real_template(template), image_seq_length=4)
+    processor = hf.Gemma3Processor(
+        pixels, tokenizer, chat_template=real_template(template), image_seq_length=image_tokens
+    )
     config = hf.Gemma3Config(
         text_config=text_config(processor, **SLIDING),
         vision_config=VIT | {"image_size": 64, "patch_size": 16},
-        mm_tokens_per_image=4,
+        mm_tokens_per_image=image_tokens,
         boi_token_index=tokenizer.boi_token_id,
         eoi_token_index=tokenizer.eoi_token_id,
         image_token_index=tokenizer.image_token_id,

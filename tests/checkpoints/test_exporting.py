@@ -121,6 +121,16 @@ def test_a_resolution_that_the_processor_would_overrule_holds_in_stock_calls(par
     assert getattr(AutoConfig.from_pretrained(output), "is_mm_prefix_lm", False) == (model_type == "gemma3")
 
 
+def test_a_gemma_4_whose_image_mask_vllm_cannot_make_stops_it(parts, tmp_path):
+    for name, options in {"small": {}, "large": {"like_the_large_ones": True, "template": "gemma4_v10"}}.items():
+        graft = tiny_families.tuned_graft("gemma4", parts.conv_tower, **options)
+        vilamr.export(tiny.save(tmp_path / "saved" / name, *graft), tmp_path / name)
+        assert ("vllm serve" in (tmp_path / name / "README.md").read_text()) == (name == "small")
+    assert not AutoConfig.from_pretrained(tmp_path / "small").is_mm_prefix_lm
+    with pytest.raises(InputError, match="vilamr serve"):
+        hasattr(AutoConfig.from_pretrained(tmp_path / "large"), "is_mm_prefix_lm")
+
+
 def test_a_whole_model_keeps_its_precision_unless_told(checkpoint, tmp_path):
     vilamr.export(checkpoint, tmp_path / "half", "bfloat16")
     vilamr.export(tmp_path / "half", tmp_path / "again")

@@ -6,6 +6,7 @@ Compares the exports of `write_exports.py` with this package's logits, in an env
 It runs vLLM's chat renderer, processor, weight loader and model class on a CPU, but not its engine.
 """
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -20,7 +21,7 @@ import torch
 import transformers
 import vllm.triton_utils
 from vllm.config import CompilationConfig, ModelConfig, VllmConfig, set_current_vllm_config
-from vllm.distributed import init_distributed_environment, initialize_model_parallel, model_parallel_is_initialized
+from vllm.distributed import cleanup_dist_env_and_memory, init_distributed_environment, initialize_model_parallel
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader import get_model
@@ -63,10 +64,10 @@ def in_vllm(folder, messages):
                 reach[first : last + 1] = last
     Attention.forward = attention_up_to(reach)
 
-    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as scratch:
-        if not model_parallel_is_initialized():
-            init_distributed_environment(1, 0, f"file://{scratch}/store", 0, "gloo")
-            initialize_model_parallel()
+    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        stack.callback(cleanup_dist_env_and_memory)
+        init_distributed_environment(1, 0, f"file://{scratch}/store", 0, "gloo")
+        initialize_model_parallel()
         model, positions = get_model(vllm_config=config), torch.arange(len(ids))
         if config.model_config.uses_mrope:
             images = [MultiModalFeatureSpec(item, "image", "", at) for item, at in zip(items, places, strict=True)]

@@ -40,7 +40,11 @@ def build(name, scratch):
         return vilamr.assemble(
             decoder, tiny.vision_tower(scratch / "vit"), conv_tower, max_tiles=4, conv_image_size=128
         )
-    return tiny_families.tuned_graft(name, conv_tower)
+    # vLLM relies on two traits of the real Gemmas: an image's tokens outnumber its line breaks, and padding is id 0.
+    model, processor = tiny_families.tuned_graft(name, conv_tower, **{"image_tokens": 16} if name == "gemma3" else {})
+    if name == "gemma4":
+        model.config.text_config.pad_token_id = 0
+    return model, processor
 
 
 def write(name, output, scratch):

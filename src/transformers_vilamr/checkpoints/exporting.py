@@ -98,18 +98,25 @@ def _without_origin(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in _ORIGIN_KEYS}
 
 
+def _how_to_serve(name: str, config: PreTrainedConfig) -> str:
+    command = f"vllm serve {shlex.quote(name)}"
+    if not isinstance(config, ConvBranchConfigMixin):
+        return f"```bash\n{command}\n```"
+    decoder = config.get_text_config()
+    has_other_layers = set(getattr(decoder, "layer_types", None) or ()) - _VLLM_LAYER_TYPES
+    if has_other_layers or getattr(decoder, "use_bidirectional_attention", None) == "vision":
+        return (
+            "vLLM 0.36 cannot run this kind of decoder from a folder's own code. With transformers-vilamr installed:"
+            f"\n\n```bash\nvilamr serve --model {shlex.quote(name)}\n```"
+        )
+    return f"```bash\n{command} --trust-remote-code\n```"
+
+
 def _card(name: str, config: PreTrainedConfig, processor: ProcessorMixin) -> str:
     is_ours, sees = isinstance(config, ConvBranchConfigMixin), hasattr(processor, "image_processor")
     task, auto_class = ("image-text-to-text", "ImageTextToText") if sees else ("audio-text-to-text", "MultimodalLM")
     metadata = ModelCardData(library_name="transformers", pipeline_tag=task, tags=["vilamr"])
     arguments = json.dumps(name, ensure_ascii=False) + (", trust_remote_code=True" if is_ours else "")
-    serving = f"```bash\nvllm serve {shlex.quote(name)}{' --trust-remote-code' if is_ours else ''}\n```"
-    layer_types = set(getattr(config.get_text_config(), "layer_types", None) or ())
-    if is_ours and (unserved := sorted(layer_types - _VLLM_LAYER_TYPES)):
-        serving = (
-            f"vLLM 0.36 cannot run this model's `{unserved[0]}` layers from a folder's own code. With "
-            f"transformers-vilamr installed:\n\n```bash\nvilamr serve --model {shlex.quote(name)}\n```"
-        )
     summary = (
         "A ViLaMR: a ViT and a ConvNeXt, joined to a language model by a gated connector. Its code is in this folder, "
         f"and needs only Transformers and timm.\n\n{describe_parts(config)}"
@@ -136,7 +143,7 @@ processor = AutoProcessor.from_pretrained({arguments})
 
 ## Serve
 
-{serving}
+{_how_to_serve(name, config)}
 
 ## Prompts
 

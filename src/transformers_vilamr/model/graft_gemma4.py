@@ -1,5 +1,6 @@
 """Gemma 4 with a conv branch. Its unified form has no ViT, and its patches are as large as its tokens."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers import (
     Gemma4UnifiedModel,
 )
 
+from .errors import InputError
 from .grafting import GraftConfigMixin, GraftHeadMixin, GraftModelMixin
 from .patch_layouts import join_patch_rows
 
@@ -23,10 +25,15 @@ class Gemma4LayoutConfigMixin(GraftConfigMixin):
     def token_size(self: Any) -> int:
         return self.vision_config.patch_size * self.vision_config.pooling_kernel_size
 
-    @property
+    @functools.cached_property
     def is_mm_prefix_lm(self: Any) -> bool:
-        """Whether an image's tokens attend to each other. vLLM knows that of the donor only by its `model_type`."""
-        return self.text_config.use_bidirectional_attention == "vision"
+        """vLLM asks whether an image's tokens attend to each other in every layer, and either answer may be wrong."""
+        if self.text_config.use_bidirectional_attention == "vision":
+            raise InputError(
+                "In this Gemma 4 an image's tokens attend to each other only in the sliding layers, which vLLM's "
+                "Transformers back end cannot do. Serve it with `vilamr serve`."
+            )
+        return False
 
 
 class Gemma4LayoutModelMixin(GraftModelMixin):
