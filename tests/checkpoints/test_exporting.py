@@ -41,7 +41,7 @@ def test_an_adapter_is_merged_and_loads_with_the_package_as_any_checkpoint(check
         assert type(loaded) is vilamr.ViLaMRForConditionalGeneration
         assert_same_logits(tiny.logits(loaded, processor), expected)
     assert_is_private(output, tmp_path.parent)
-    assert "vllm serve export --trust-remote-code" in (output / "README.md").read_text()
+    assert "vllm serve export --host 127.0.0.1 --trust-remote-code" in (output / "README.md").read_text()
 
     loaded.save_pretrained(tmp_path / "again")
     assert (tmp_path / "again/config.json").read_text().count("ViLaMRModel") == 0

@@ -47,6 +47,7 @@ NOT_RUN = {
     "pip install": "It changes the environment.",
     "accelerate launch": "It needs several GPUs.",
     "transformers serve": "It runs until it is stopped.",
+    "vllm serve": "It needs an environment of its own.",
     "convert_research_checkpoint.py": "It needs a released checkpoint.",
     "puzzlevqa": "It needs PuzzleVQA. tests/test_examples.py runs its script and its recipe.",
     "vilamr eval mmstar": "It needs the whole benchmark.",

@@ -99,10 +99,10 @@ def _without_origin(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _how_to_serve(name: str, config: PreTrainedConfig) -> str:
-    command = f"vllm serve {shlex.quote(name)}"
+    decoder = config.get_text_config()
+    command = f"vllm serve {shlex.quote(name)} --host 127.0.0.1"  # By default it listens everywhere, with no key.
     if not isinstance(config, ConvBranchConfigMixin):
         return f"```bash\n{command}\n```"
-    decoder = config.get_text_config()
     has_other_layers = set(getattr(decoder, "layer_types", None) or ()) - _VLLM_LAYER_TYPES
     if has_other_layers or getattr(decoder, "use_bidirectional_attention", None) == "vision":
         return (
