@@ -138,6 +138,8 @@ def extract_answer(text: str, *, reasoned: bool = False) -> str | None:
 
 def read_reference(text: str) -> str:
     """The right answer to an open question, read as a reply is. In chat data it often is a whole reply."""
+    if text.startswith('{"') and text.endswith("}"):  # A JSON object's key "answer" is no label.
+        return text
     return extract_answer(text) or text
 
 

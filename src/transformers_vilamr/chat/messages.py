@@ -35,6 +35,11 @@ def description_request(record: Record, prompts: Prompts) -> list[Message]:
     return [*_system(record), *_with_media(record, [turn], keep_marks=True)]
 
 
+def json_request(messages: list[Message], reasoning: str) -> list[Message]:
+    """The turn after the reasoning, whose reply is held to a schema."""
+    return [*messages, _message("assistant", reasoning), _message("user", "Give the final answer as JSON.")]
+
+
 def to_training_messages(record: Record, prompts: Prompts) -> list[Message]:
     """The chat with the replies to learn. A row with a description and no question teaches describing alone."""
     description, rationale, answer = record["description"], record["rationale"], record["answer"]

@@ -148,7 +148,7 @@ def to_tags(tags: Any, name: str) -> dict[str, str]:
 
 def to_answer(value: Any, name: str, choices: list[str], is_sheet: bool) -> str | None:
     """With choices it is the letter. `name` is `answer`, or one of the names that say what it means."""
-    answer = to_text(value, "answer")
+    answer = to_text(_json_text(value) if isinstance(value, Mapping) else value, "answer")
     if not answer.strip():
         return None
     if not choices and name in FIRST_INDEXES:
@@ -185,6 +185,13 @@ def to_answer(value: Any, name: str, choices: list[str], is_sheet: bool) -> str 
         problem = "fits several choices" if meant else "is neither a choice's letter nor its text"
         raise InputError(f"its `answer` '{answer:.60}' {problem}. Give a letter from A to {letters[-1]}.")
     return meant.pop()
+
+
+def _json_text(answer: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(answer, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"its `answer` is an object that JSON cannot hold: {error}. Correct it.") from None
 
 
 def _by_number(letters: list[str], first: int) -> dict[str, str]:

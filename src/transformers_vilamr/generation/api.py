@@ -18,6 +18,7 @@ from .backends import open_backend, processor_for
 from .endpoint import Endpoint, EndpointError
 from .requests import Completion, Request, RequestQueue
 from .strategies import Planner, Reply, Stage, media_identity
+from .structure import Schema
 lazy from ..data.loading import load_examples
 
 Examples = Iterable[Mapping[str, Any]]
@@ -36,6 +37,7 @@ def generate(
     prompts: Prompts | None = None,
     thinking: bool | None = None,
     image_options: Mapping[str, Any] | None = None,
+    response_format: Mapping[str, Any] | type | None = None,
     confidence_threshold: float = 0.8,
     batch_size: int | None = None,
     seed: int | None = None,
@@ -58,6 +60,8 @@ def generate(
         prompts: Defaults to the ones that the model was tuned with.
         thinking: Whether a thinking model thinks before each turn. Defaults to how it was tuned, or else to off.
         image_options: Settings of the image processor for this call, such as `{"max_tiles": 4}`.
+        response_format: What the answer must follow: a JSON schema, a Pydantic class, or OpenAI's field of this name.
+            The description and the reasoning stay free.
         confidence_threshold: `"auto"` keeps a direct answer that is at least this probable.
         batch_size: The most rows that run together. By default it follows the free memory, or an endpoint's
             `concurrency`.
@@ -80,6 +84,7 @@ def generate(
         raise InputError(f"`confidence_threshold` is a probability, so it cannot be {confidence_threshold}.")
     processor = processor_for(model, processor, image_options)
     prompts = prompts or Prompts.from_processor(processor)
+    schema = Schema.read(response_format)
     replies: dict[int, Reply] = {}
 
     with (
@@ -100,6 +105,7 @@ def generate(
             max_description_tokens=max_description_tokens,
             confidence_threshold=confidence_threshold,
             seed=_seed_or_draw(seed, generation_options),
+            schema=schema,
             on_reply=collect,
             on_text=on_text,
             on_error=on_error,

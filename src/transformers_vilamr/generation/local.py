@@ -15,6 +15,7 @@ from ..chat.thoughts import MARKS, Split, split_thoughts
 from ..errors import InputError
 from ..runtime.families import context_length, family_of
 from .requests import Alternatives, Completion
+from .structure import Vocabulary
 
 # Running out of memory again wastes one batch's prefill, so a larger batch is tried only this often.
 _BATCHES_BEFORE_GROWING = 8
@@ -69,6 +70,9 @@ class LocalModel:
         structure = special.keys() & set(self.encoder.template.structure_tokens)
         self._unspoken = {special[token] for token in structure if token not in marks}
         self._configure({name: value for name, value in options.items() if name != "logits_processor"})
+        self.vocabulary = Vocabulary(
+            self.encoder.template, self.config.eos_token_id, choose_thinking(processor, thinking)
+        )
 
     def with_options(self, options: dict[str, Any]) -> Self:
         """The same model with these fields of `GenerationConfig` in place of its options."""

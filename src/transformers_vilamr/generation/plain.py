@@ -3,6 +3,7 @@
 import bisect
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ..runtime.image_features import as_encoder_output, encode_images, takes_enc
 from ..runtime.views import inference_view
 from .local import BatchSize, LocalModel, NaNLogitsError, likeliest
 from .requests import Completion, Request, RequestQueue
+from .structure import SchemaMask
 
 _DEFAULT_BATCH_SIZE = 16
 
@@ -106,7 +108,7 @@ class PlainBackend:
                 generation_config=config,
                 tokenizer=local.encoder.tokenizer,
                 synced_gpus=False,
-                logits_processor=LogitsProcessorList([_checked, *local.logits_processors]),
+                logits_processor=LogitsProcessorList([_checked, *local.logits_processors, self._schema_masks(batch)]),
             )
 
         logprobs = None
@@ -126,6 +128,15 @@ class PlainBackend:
                 )
                 completion.top_logprobs = likeliest(logits, [request.top_logprobs] * len(steps))
         return completions
+
+    def _schema_masks(self, batch: list[Request]) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+        masks = [request.schema and SchemaMask(request.schema, self.local.vocabulary) for request in batch]
+
+        def apply(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            beams = zip(masks, ids.chunk(len(batch)), scores.chunk(len(batch)), strict=True)
+            return torch.cat([mask(its_ids, its) if mask else its for mask, its_ids, its in beams])
+
+        return apply if any(masks) else lambda _, scores: scores
 
     def _inputs(self, batch: list[Request]) -> dict[str, Any]:
         encoder, model = self.local.encoder, self.model

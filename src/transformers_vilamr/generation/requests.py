@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 
 from ..chat.messages import Message
 from ..errors import InputError, RowError
+from .structure import Schema
 
 FinishReason = Literal["stop", "length"]
 type Alternatives = Sequence[tuple[int, float]]
@@ -56,6 +57,7 @@ class Request:
     needs_logprobs: bool = False
     top_logprobs: int = 0  # How many alternatives a local model lists for each token.
     is_description: bool = False
+    schema: Schema | None = None  # That the reply must follow.
     sampling: Sampling | None = None  # For the engine, in place of its default.
     on_text: Callable[[str], None] | None = None
     # In place of `then`, if this request fails but others may succeed. Without it, the run stops.

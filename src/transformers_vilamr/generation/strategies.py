@@ -11,12 +11,14 @@ from typing import Literal
 import xxhash
 
 from ..chat.answers import read_answer
-from ..chat.messages import Message, description_request, to_messages
+from ..chat.json_answers import extract_object
+from ..chat.messages import Message, description_request, json_request, to_messages
 from ..chat.prompts import Prompts, Strategy
 from ..data.checking import CheckedRecords
 from ..data.record import Record, has_media, has_question, record_media
 from ..errors import InputError, RowError, row_name
 from .requests import Backend, Completion, FinishReason, Request
+from .structure import Schema
 
 Stage = Literal["description", "reply"]
 
@@ -30,7 +32,7 @@ class Reply:
         id: The example's.
         strategy: The path that was taken. Under `auto`, or with nothing to describe, it is not the one asked for.
         description: What Chain-of-Description saw before the question. None without it.
-        thoughts: What a thinking model thought before it replied to the question.
+        thoughts: What a thinking model thought before it replied to the question. With a schema, the reasoning too.
         text: The whole reply to the question, without the thoughts.
         answer: The final answer without the reasoning; the letter if there are choices. None if it cannot be read.
         choice: The chosen letter. None for an open question, or if the reply names no option.
@@ -68,6 +70,7 @@ class Planner:
     confidence_threshold: float
     seed: int
     on_reply: Callable[[int, Reply], None]
+    schema: Schema | None = None
     on_text: Callable[[Stage, str], None] | None = None
     on_error: Callable[[int, Exception], None] | None = None
 
@@ -92,6 +95,8 @@ class Planner:
                     raise error
                 if not has_question(record):
                     raise InputError("it has no `question`.")
+                if self.schema and record["choices"]:
+                    raise InputError("it has `choices`, whose answer is a letter. Remove them or `response_format`.")
                 description = (record["description"] or "") if self._describes and has_media(record) else None
                 messages = to_messages(record, self.prompts, reason=self._reasons, description=description)
                 reserved_tokens = self.max_description_tokens if description == "" else 0
@@ -170,7 +175,7 @@ class Planner:
             messages = to_messages(self.records[index], self.prompts, reason=False)
             request = self._request([index], "reply", messages, self.max_new_tokens, judge, context)
             return dataclasses.replace(
-                request, needs_logprobs=True, on_text=None, on_error=request.on_error and give_up
+                request, needs_logprobs=True, schema=self.schema, on_text=None, on_error=request.on_error and give_up
             )
 
         return [request_for(index) for index in rows]
@@ -197,7 +202,31 @@ class Planner:
             return []
 
         messages = to_messages(record, self.prompts, reason=self._reasons, description=description)
-        return self._request([index], "reply", messages, self.max_new_tokens, deliver, context)
+        request = self._request([index], "reply", messages, self.max_new_tokens, deliver, context)
+        if self.schema and self._reasons:
+            return self._reason_freely(index, request, self.schema)
+        return dataclasses.replace(request, schema=self.schema)
+
+    def _reason_freely(self, index: int, request: Request, schema: Schema) -> Request:
+        """Unless the reasoning ends in an answer that fits the schema, a further turn asks for one."""
+
+        def conclude(reasoning: Completion) -> Sequence[Request]:
+            thoughts = "\n\n".join(filter(None, (reasoning.thoughts, reasoning.text))) or None
+            answer = extract_object(reasoning.text) if reasoning.finish_reason == "stop" else None
+            if answer and schema.is_met_by(answer):
+                if request.on_text:
+                    request.on_text(answer)
+                return request.then(dataclasses.replace(reasoning, text=answer, thoughts=thoughts))
+
+            def deliver(completion: Completion) -> Sequence[Request]:
+                num_tokens = reasoning.num_tokens + completion.num_tokens
+                return request.then(dataclasses.replace(completion, thoughts=thoughts, num_tokens=num_tokens))
+
+            messages = json_request(request.messages, reasoning.text)
+            last = self._request([index], "reply", messages, self.max_new_tokens, deliver, reasoning.context)
+            return [dataclasses.replace(last, schema=schema)]
+
+        return dataclasses.replace(request, then=conclude, keep_context=True, on_text=None)
 
     def _request(
         self,
@@ -236,6 +265,8 @@ class Planner:
         record = self.records[index]
         cut_off = completion.finish_reason == "length"
         answer = read_answer(completion.text, record["choices"], reasoned=reasoned, cut_off=cut_off)
+        if self.schema:
+            answer = None if cut_off else extract_object(completion.text)
         paths: list[Strategy] = ["cod", "cod+cot"] if described else ["direct", "cot"]
         return Reply(
             id=record["id"],

@@ -12,6 +12,7 @@ from ..data.cells import inline_file
 from ..data.checking import CheckedRecords
 from ..data.record import read_record
 from ..errors import FieldError, InputError
+from ..generation.structure import Schema
 from ..media.audio import open_sound
 from ..model.image_decoding import open_image
 from .limits import Limits
@@ -29,7 +30,6 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "tool_choice": ["none", "auto"],
     "modalities": [["text"]],
     "store": [False],
-    "response_format": [{"type": "text"}],
 }
 _SAMPLING_FIELDS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 # 48 kHz stereo. A clip with more samples counts as longer, so that the limit on its length bounds the memory.
@@ -114,6 +114,7 @@ class ChatRequest(_Strict):
     stop: list[_Stop] = Field([], max_length=16)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
+    response_format: dict[str, Any] | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     # As in vLLM.
@@ -182,6 +183,7 @@ def to_job(request: ChatRequest, limits: Limits, allow_urls: bool) -> Job:
         sampling=sampling,
         stop=tuple(request.stop),
         logprobs=request.top_logprobs if request.logprobs else None,
+        schema=Schema.read(request.response_format),
         streams=request.stream,
     )
 

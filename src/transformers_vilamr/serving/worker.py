@@ -20,6 +20,7 @@ from ..errors import InputError
 from ..generation.local import LocalModel, NaNLogitsError
 from ..generation.requests import Completion, Request
 from ..generation.strategies import Planner, Reply, Stage, media_identity
+from ..generation.structure import Schema
 from ..runs.fingerprints import digest
 from .batching import open_batcher
 from .limits import Limits
@@ -57,6 +58,7 @@ class Job:
     sampling: dict[str, Any] = dataclasses.field(default_factory=dict)  # Fields of `GenerationConfig`.
     stop: tuple[str, ...] = ()
     logprobs: int | None = None  # How many alternatives to list for each token. None lists not even its own.
+    schema: Schema | None = None
     streams: bool = False
 
 
@@ -214,6 +216,7 @@ class Worker:
                 max_description_tokens=job.max_description_tokens,
                 confidence_threshold=job.confidence_threshold,
                 seed=secrets.randbits(32) if job.seed is None else job.seed,
+                schema=job.schema,
                 on_reply=progress.finish,
                 on_text=progress.stream if job.streams else None,
             )

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from ...chat.answers import clean_answer, read_answer, read_reference
+from ...chat.json_answers import are_equal, extract_object, to_object
 from ...data.record import BROKEN_ANSWER, LETTERS
 from ...errors import InputError
 from ..results import ACCURACY, Cost, Prediction, ScoredRow, Scores
 from .classes import summarize_classes
 from .figures import estimate_figures, unit_score
 from .intervals import mean_score
-from .metrics import LITERAL_METRICS, Metric
+from .metrics import LITERAL_METRICS, Metric, exact_match
 from .official import RecordMetric
 
 JUDGE = "judge"
@@ -31,15 +32,19 @@ def score_answer(answer: str, record: Mapping[str, Any], metric: Metric | Record
     try:
         if isinstance(metric, RecordMetric):
             return metric.score(answer, record)
-        scores = [
-            score for reference in map(read_reference, references) if (score := metric(answer, reference)) is not None
-        ]
+        scores = [score for reference in references if (score := _against(reference, answer, metric)) is not None]
     except ValueError as error:
         raise InputError(f"The row with id '{record['id']}': {error}") from error
     for score in scores:
         if not isinstance(score, numbers.Real | np.bool_) or not 0 <= float(score) <= 1:
             raise InputError(f"The metric gave {score!r:.60} for id '{record['id']}', not a number from 0 to 1.")
     return float(max(scores)) if scores else None
+
+
+def _against(reference: str, answer: str, metric: Metric) -> float | None:
+    if (expected := to_object(reference)) is None:
+        return metric(answer, read_reference(reference))
+    return float(are_equal(to_object(answer), expected)) if metric is exact_match else metric(answer, reference)
 
 
 def score_row(
@@ -115,6 +120,8 @@ def _answer_in(prediction: Prediction, record: Mapping[str, Any]) -> str | None:
         return None
     if prediction.finish_reason == "length" and (prediction.strategy or "").endswith("cot"):
         return None  # The reasoning has reached no conclusion, whatever it weighed on the way.
+    if to_object(record["answer"]) is not None:
+        return extract_object(prediction.text)
     answer = read_answer(prediction.text, record["choices"], reasoned=False)
     # A reference from which no answer can be read counts as a whole, and so does a reply that repeats it.
     return (

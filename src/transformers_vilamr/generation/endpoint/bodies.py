@@ -46,6 +46,8 @@ def to_request(turn: Request, endpoint: Endpoint, sampling: Body) -> Body:
     }
     if sampling["temperature"]:
         request["seed"] = turn.seed % 2**31  # Some servers read a signed 32-bit number.
+    if turn.schema:
+        request["response_format"] = turn.schema.response_format
     if turn.needs_logprobs:
         request["logprobs"] = True
     return {name: value for name, value in {**request, **endpoint.extra_body}.items() if value is not None}

@@ -1,5 +1,6 @@
 """A request inside the engine: its tokens, and how many of them the KV cache holds."""
 
+import dataclasses
 import random
 from collections.abc import Callable, Sequence
 
@@ -10,6 +11,7 @@ from ...chat.media_inputs import PreparedMedium
 from ...runtime.families import LayerKind
 from ..local import LocalModel
 from ..requests import Alternatives, Request, Sampling
+from ..structure import SchemaMask
 from .prefixes import Prefix
 from .states import Checkpoint
 
@@ -19,6 +21,9 @@ _NEGLIGIBLE_TOKENS = 4
 
 class RunningRequest:
     def __init__(self, request: Request, sampling: Sampling, local: LocalModel, kinds: Sequence[LayerKind]) -> None:
+        if request.schema:
+            processors = (*sampling.logits_processors, SchemaMask(request.schema, local.vocabulary))
+            sampling = dataclasses.replace(sampling, logits_processors=processors)
         self.request, self.sampling, encoder = request, sampling, local.encoder
         chat = encoder.prompt(request.messages, encoder.media.layout)
         self.ids, self.prompt_length, self.media = chat.ids, len(chat.ids), chat.media
