@@ -37,7 +37,7 @@ def are_equal(given: Any, expected: Any) -> bool:
         case dict(), dict():
             return given.keys() == expected.keys() and all(are_equal(given[key], expected[key]) for key in given)
         case list(), list():
-            return len(given) == len(expected) and all(map(are_equal, given, expected))
+            return len(given) == len(expected) and all(map(are_equal, given, expected, strict=True))
         case str(), str():
             return comparable(given) == comparable(expected)
     return given == expected and isinstance(given, bool) == isinstance(expected, bool)

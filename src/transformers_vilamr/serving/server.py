@@ -79,7 +79,7 @@ def make_app(worker: Worker, name: str, instruction: str | None = None, allow_ur
     async def complete(request: Request, held: Annotated[Any, Depends(_until_sent)]) -> Response:
         try:
             held.enter_context(worker.place_in_queue())
-            body = await _read_body(request, worker.limits)
+            body = await read_body(request, worker.limits)
             chat, job = await asyncio.wrap_future(readers.submit(read, body, VERBATIM_HEADER in request.headers))
             del body
             ticket = held.enter_context(worker.running(job))
@@ -103,7 +103,7 @@ async def _until_sent() -> AsyncIterator[contextlib.ExitStack]:
         yield stack
 
 
-async def _read_body(request: Request, limits: Limits) -> bytes:
+async def read_body(request: Request, limits: Limits) -> bytes:
     too_large = HTTPException(413, f"The body is over the limit of {limits.body_bytes / 1e6:g} MB.")
     if int(request.headers.get("content-length", 0)) > limits.body_bytes:
         raise too_large

@@ -74,6 +74,10 @@ class Ticket:
         with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
+    @property
+    def has_event(self) -> bool:
+        return not self._events.empty()
+
     async def next_event(self) -> Text | Answer | None:
         if isinstance(event := await self._events.get(), Exception):
             raise event
