@@ -46,6 +46,8 @@ NOT_RUN = {
     "make gpu": "It needs a GPU.",
     "pip install": "It changes the environment.",
     "accelerate launch": "It needs several GPUs.",
+    "vilamr serve": "It runs until it is stopped.",
+    "from openai import": "It needs a running server. tests/serving makes the same calls.",
     "transformers serve": "It runs until it is stopped.",
     "vllm serve": "It needs an environment of its own.",
     "convert_research_checkpoint.py": "It needs a released checkpoint.",

@@ -115,6 +115,7 @@ def test_no_path_is_read_and_no_url_is_fetched_unless_that_is_allowed(server, pa
     parts = [{"type": "image", "image": path}, {"type": "image_url", "image_url": {"url": "", "path": path}}]
     paths = [at(path), at(f"file://{path}"), {"images": [path]}, *({"messages": chat("?", part)} for part in parts)]
     paths.append({"messages": [{"role": "user", "content": "Why?", "images": [path]}]})
+    paths.append({"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": url}}}})
     assert {server.http.post(PATH, json=GOOD | fields).status_code for fields in [*paths, at(url)]} == {400}
     assert calls == []
     with serving(*pair, allow_urls=True) as allowing:

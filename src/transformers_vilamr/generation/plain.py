@@ -130,7 +130,7 @@ class PlainBackend:
         return completions
 
     def _schema_masks(self, batch: list[Request]) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-        masks = [request.schema and SchemaMask(request.schema, self.local.vocabulary) for request in batch]
+        masks = [SchemaMask(one.schema, self.local.vocabulary) if one.schema else None for one in batch]
 
         def apply(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             beams = zip(masks, ids.chunk(len(batch)), scores.chunk(len(batch)), strict=True)

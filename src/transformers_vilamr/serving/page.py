@@ -120,7 +120,8 @@ class _Actions:
                     {"role": "assistant", "content": texts["description"], "metadata": {"title": "Description"}}
                 )
             added += [{"role": "assistant", "content": texts["reply"]}] * bool(texts["reply"])
-            messages: Any = chat + added
+            # Even without Markdown, Gradio reads a message as HTML.
+            messages: Any = chat + [one | {"content": html.escape(one["content"], quote=False)} for one in added]
             return gr.Chatbot(messages, label=label)
 
         with self.worker.running(job) as ticket:
@@ -155,7 +156,10 @@ def _kind_of(content: bytes) -> media.Kind:
 def _history(chat: Chat) -> Chat:
     """The questions that got a reply, with those replies."""
     turns = [
-        {"role": message["role"], "content": "".join(part.get("text", "") for part in message["content"])}
+        {
+            "role": message["role"],
+            "content": html.unescape("".join(part.get("text", "") for part in message["content"])),
+        }
         for message in chat
         if not message.get("metadata")
     ]

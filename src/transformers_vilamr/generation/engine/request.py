@@ -22,8 +22,8 @@ _NEGLIGIBLE_TOKENS = 4
 class RunningRequest:
     def __init__(self, request: Request, sampling: Sampling, local: LocalModel, kinds: Sequence[LayerKind]) -> None:
         if request.schema:
-            processors = (*sampling.logits_processors, SchemaMask(request.schema, local.vocabulary))
-            sampling = dataclasses.replace(sampling, logits_processors=processors)
+            mask = SchemaMask(request.schema, local.vocabulary)
+            sampling = dataclasses.replace(sampling, logits_processors=(*sampling.logits_processors, mask))
         self.request, self.sampling, encoder = request, sampling, local.encoder
         chat = encoder.prompt(request.messages, encoder.media.layout)
         self.ids, self.prompt_length, self.media = chat.ids, len(chat.ids), chat.media
