@@ -1,6 +1,7 @@
 """A lone request's compiled step. Dynamo traces it for real, and its graph runs without the slow C++ build."""
 
 import functools
+import types
 
 import pytest
 import torch
@@ -32,6 +33,19 @@ def test_a_long_job_compiles_each_kind_of_layer_once_and_gives_the_same_replies(
     monkeypatch.setattr(runner, "STEPS_BEFORE_COMPILING", 3)
     assert vilamr.generate(model, processor, ROWS, disable_compile=True, **LIMITS) == expected and not graphs
     assert vilamr.generate(model, processor, ROWS, **LIMITS) == expected and len(graphs) == 2
+
+
+def test_compiled_layers_keep_the_adapters_precision_and_the_callers_forward(assembled, monkeypatch):
+    config = LoraConfig(target_modules=".*language_model.*up_proj", init_lora_weights=False)
+    model = get_peft_model(assembled[0], config).bfloat16().float()  # So that the weights are read as 16 bits.
+    layers, logits = model.get_decoder().layers, []
+    layers[0].mlp.down_proj.forward = types.MethodType(lambda self, x: -x @ self.weight.T, layers[0].mlp.down_proj)
+    layers[1].forward = types.MethodType(lambda self, *a, **k: -type(self).forward(self, *a, **k), layers[1])
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    options = {"max_new_tokens": 2, "logits_processor": [lambda _, scores: logits.append(scores.clone()) or scores]}
+    vilamr.generate(model, assembled[1], ROWS, "direct", **options)
+    vilamr.generate(model, assembled[1], ROWS, "direct", compile_config=CompileConfig(), **options)
+    torch.testing.assert_close(logits[3], logits[1], atol=1e-5, rtol=1e-5)
 
 
 def test_without_a_compiler_the_replies_are_the_same(monkeypatch):

@@ -52,6 +52,15 @@ def test_adapters_that_are_active_disabled_or_merged(use_dora):
             torch.testing.assert_close(packed(model)(inputs), base)
 
 
+def test_siblings_are_not_packed_with_a_merged_adapter_that_is_disabled():
+    mlp = LlamaMLP(LlamaConfig(hidden_size=16, intermediate_size=16, num_attention_heads=2))
+    model = get_peft_model(mlp, LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
+    inputs = torch.randn(5000, 16)
+    model.merge_adapter()
+    with torch.no_grad(), model.disable_adapter():
+        torch.testing.assert_close(packed(model)(inputs), model(inputs))
+
+
 @pytest.mark.parametrize("stored_as", [torch.bfloat16, torch.float16, torch.float32])
 def test_sibling_layers_in_one_call_and_weights_read_as_16_bits_give_float32s_results(stored_as):
     torch.manual_seed(0)

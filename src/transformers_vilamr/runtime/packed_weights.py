@@ -8,7 +8,7 @@ in float32. Others go to oneDNN, which would otherwise rearrange them at every c
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -108,6 +108,9 @@ def pack_weights(view: nn.Module) -> None:
     int8_layers: Any = (layer for layer in view.modules() if is_int8(layer) and layer.weight.is_cpu)
     for layer in int8_layers:
         layer.forward = Int8Forward(layer)
+    # PEFT takes such an adapter out of a layer's weights at its next call, when a sibling may have packed them.
+    if any(getattr(layer, "merged_adapters", None) and layer.disable_adapters for layer in view.modules()):
+        return
     remaining = set(_packable_layers(view))
     groups: list[list[Any]] = []
     for module in view.modules():
@@ -123,14 +126,17 @@ def pack_weights(view: nn.Module) -> None:
             layer.forward = functools.partial(packed.forward, index)
 
 
+def is_plain_linear(layer: nn.Module) -> TypeGuard[nn.Linear]:
+    """Quantised, sharded and offloaded layers have a class, a weight or a `forward` of their own."""
+    return type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and "forward" not in vars(layer)
+
+
 def _packable_layers(model: nn.Module) -> list[nn.Linear]:
     cpu = torch.device("cpu")
     dtypes = (torch.float32, torch.bfloat16) if has_fast_bfloat16(cpu) else (torch.float32,)
-    # Quantised, sharded and offloaded layers have a class, a weight or a `forward` of their own.
     layers = [
         layer
         for layer in model.modules()
-        if type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and "forward" not in vars(layer)
-        if layer.weight.device == cpu and layer.weight.dtype in dtypes
+        if is_plain_linear(layer) and layer.weight.device == cpu and layer.weight.dtype in dtypes
     ]
     return layers if sum(layer.weight.nbytes for layer in layers) <= _SHARE_OF_MEMORY * free_memory(cpu) else []

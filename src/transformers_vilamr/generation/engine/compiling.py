@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...runtime.int8_weights import is_int8, levels_and_scales
-from ...runtime.packed_weights import float16_scale
+from ...runtime.packed_weights import float16_scale, is_plain_linear
 from .decoding import DecodingAttention
 
 # By then a job has spent about as long on overhead as compiling takes.
@@ -25,14 +25,15 @@ class _MatrixVector(nn.Module):
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.weight, self.scales, self.bias = layer.weight.data, torch.tensor(1.0), layer.bias
+        self.weight, self.bias = layer.weight, layer.bias  # PEFT reads the weight, and casts inputs to its type.
+        self.values, self.scales = layer.weight.data, torch.tensor(1.0)
         if is_int8(layer):
-            self.weight, self.scales = levels_and_scales(layer)
-        elif self.weight.dtype == torch.float32 and (scale := float16_scale(self.weight)):
-            self.weight, self.scales = (self.weight * scale).half(), torch.tensor(1 / scale)
+            self.values, self.scales = levels_and_scales(layer)
+        elif self.values.dtype == torch.float32 and (scale := float16_scale(self.values)):
+            self.values, self.scales = (self.values * scale).half(), torch.tensor(1 / scale)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        output = (input.float()[..., None, :] * self.weight.float()).sum(-1) * self.scales
+        output = (input.float()[..., None, :] * self.values.float()).sum(-1) * self.scales
         return (output if self.bias is None else output + self.bias).to(input.dtype)
 
 
@@ -54,8 +55,10 @@ def compile_layers(view: PreTrainedModel) -> None:
     """It changes the modules, so it is for an `inference_view`."""
     compiled = torch.compile(_call, fullgraph=True)
     for index, layer in enumerate(view.get_decoder().layers):
+        if "forward" in vars(layer):  # The compiled call would go past it.
+            continue
         for parent in list(layer.modules()):
             for name, child in parent.named_children():
-                if is_int8(child) or (type(child) is nn.Linear and type(child.weight) is nn.Parameter):
+                if is_int8(child) or is_plain_linear(child):
                     setattr(parent, name, _MatrixVector(child))
         layer.forward = functools.partial(_with_its_own_cache, functools.partial(compiled, layer), index)
