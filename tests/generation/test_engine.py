@@ -89,6 +89,26 @@ def test_tiles_and_adapters_equal_plain_generate(parts, engine_only):
     assert_equals_plain_generate(model, processor, "cod")
 
 
+def test_an_adapter_that_starts_at_certain_tokens_equals_plain_generate(assembled):
+    model, processor = assembled
+    invocation = processor.tokenizer.encode("<|im_start|>assistant", add_special_tokens=False)
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        target_modules=".*language_model.*_proj",
+        init_lora_weights=False,
+        alora_invocation_tokens=invocation,
+    )
+    assert_equals_plain_generate(get_peft_model(stopping_early(model), config), processor, "direct")
+
+
+@pytest.mark.parametrize("name", ["layers.0", "layers.1.mlp"])
+def test_a_forward_that_the_caller_wrapped_counts(assembled, name):
+    module = assembled[0].get_decoder().get_submodule(name)
+    forward = module.forward
+    module.forward = functools.wraps(forward)(lambda *args, **kwargs: -forward(*args, **kwargs))
+    assert_equals_plain_generate(stopping_early(assembled[0]), assembled[1], "direct", mixed_examples()[:5])
+
+
 @pytest.mark.parametrize(
     ("model_type", "config", "is_plain"),
     [

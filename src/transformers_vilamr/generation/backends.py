@@ -15,6 +15,7 @@ from .requests import Backend
 lazy from ..chat.image_options import with_image_options
 lazy from ..runtime.families import layer_kinds
 lazy from ..runtime.image_features import log_missing_shortcuts
+lazy from ..runtime.views import can_replace_attention
 lazy from .endpoint.backend import EndpointBackend
 lazy from .engine.backend import EngineBackend
 lazy from .engine.sampling import sampling_of
@@ -50,10 +51,10 @@ def open_backend(
     return contextlib.nullcontext(EngineBackend(engine) if engine else PlainBackend(local, batch_size))
 
 
-def engine_for(local: LocalModel, batch_size: int | None = None, prefix_bytes: float = 0) -> Engine | None:
+def engine_for(local: LocalModel, batch_size: int | None = None, prefix_bytes: float | None = None) -> Engine | None:
     """None if the engine cannot run this model, or cannot apply its options."""
     kinds, sampling = layer_kinds(local.model), sampling_of(local.config)
-    if kinds is None or sampling is None:
+    if kinds is None or sampling is None or not can_replace_attention(local.model):
         return None
     sampling = dataclasses.replace(sampling, logits_processors=local.logits_processors)
     return Engine(local, kinds, sampling, batch_size, prefix_bytes)

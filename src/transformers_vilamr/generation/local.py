@@ -13,7 +13,7 @@ from ..chat.prompts import choose_thinking
 from ..chat.template import stop_token_ids
 from ..chat.thoughts import MARKS, Split, split_thoughts
 from ..errors import InputError
-from ..runtime.families import context_length, family_of
+from ..runtime.families import context_length, family_of, short_context_length
 from .requests import Alternatives, Completion
 from .structure import Vocabulary
 
@@ -64,7 +64,7 @@ class LocalModel:
         self.encoder = ChatEncoder(processor, family_of(model), choose_thinking(processor, thinking))
         self.model = model
         self.logits_processors = tuple(options.get("logits_processor") or ())
-        self.context_length = context_length(model)
+        self.context_length, self.short_context_length = context_length(model), short_context_length(model)
         tokenizer, marks = self.encoder.tokenizer, "".join([*MARKS, *MARKS.values()])
         special = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         structure = special.keys() & set(self.encoder.template.structure_tokens)

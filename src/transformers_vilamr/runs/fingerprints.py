@@ -56,12 +56,16 @@ def weights_stamp(model: torch.nn.Module) -> str:
     """
     A quick sign, within one process, of a change to the weights or the adapters.
 
-    PyTorch counts writes, but not those through `.data`, which merging an adapter makes. So it also samples the values.
+    PyTorch counts writes, but not those through `.data`, which merging an adapter makes. So it also samples the values:
+    each matrix's first row and first column, one of which any edit of a whole row or column touches.
     """
     weights = [weight for weight in model.parameters() if weight.numel()]
     writes = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
-    samples = torch.cat([weight.data[(0,) * (weight.ndim - 1)].reshape(-1)[:8].float() for weight in weights])
-    return digest([writes, samples.tolist(), _adapter_states(model)])
+    matrices = [torch.atleast_2d(weight.data[(0,) * (weight.ndim - 2)]) for weight in weights]
+    # Weights in 4 bits are stored as one long column.
+    edges = [edge for one in matrices for edge in ((one[0], one[:, 0]) if one.shape[1] > 1 else (one[:8, 0],))]
+    samples = torch.cat([edge.float() for edge in edges])
+    return digest([writes, xxhash.xxh3_128_hexdigest(samples.cpu().numpy()), _adapter_states(model)])
 
 
 def _adapter_states(model: torch.nn.Module) -> list[list[Any]]:

@@ -1,6 +1,7 @@
 """What the shortcuts of training and generation know of each model family."""
 
 import dataclasses
+import math
 
 import torch
 from transformers import PreTrainedModel
@@ -65,6 +66,12 @@ def context_length(model: PreTrainedModel) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
+def short_context_length(model: PreTrainedModel) -> float:
+    """LongRoPE takes other frequencies for all the tokens of a call, if any of them is past this length."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
+
+
 def layer_kinds(model: PreTrainedModel) -> list[LayerKind] | None:
     """For each of the decoder's layers. None if several chats cannot run through the model as one sequence."""
     inner, family = without_adapters(model), family_of(model)
@@ -94,5 +101,9 @@ def _takes_our_attention(model: PreTrainedModel, inner: PreTrainedModel) -> bool
         and getattr(config, "use_bidirectional_attention", None) in (None, False, "vision")
         and not any(name.endswith(".sinks") for name, _ in decoder.named_parameters())
         and len(set(getattr(inner, "hf_device_map", {}).values())) <= 1
-        and not any(adapter.is_prompt_learning for adapter in getattr(model, "peft_config", {}).values())
+        # An activated LoRA looks for its tokens in each call's ids, which must therefore be one whole chat.
+        and not any(
+            adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)
+            for adapter in getattr(model, "peft_config", {}).values()
+        )
     )

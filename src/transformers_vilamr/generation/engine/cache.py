@@ -71,6 +71,6 @@ class KeyValueCache:
         for layer in self.layers.values():
             layer[:, target, :, :tokens] = layer[:, source, :, :tokens]
 
-    def forget_what_is_not_finite(self) -> None:
+    def clear(self, slot: int, tokens: int) -> None:
         for layer in self.layers.values():
-            layer.nan_to_num_(0, 0, 0)
+            layer[:, slot, :, :tokens] = 0

@@ -34,7 +34,10 @@ class RunningRequest:
 
         self.identity = chat.identity()
         self.prompt_key = tuple(self.identity)
-        self.opening = self.prompt_key[: chat.media[0].end if chat.media else None]
+        self.opening: object = self.prompt_key[: chat.media[0].end if chat.media else None]
+        self.runs_alone = self.max_length > local.short_context_length
+        if self.runs_alone:  # Its keys are rotated otherwise than those of any prefix.
+            self.opening = object()
         seed = request.seed if sampling.temperature else None
         self.reply_key: object = (self.prompt_key, sampling, seed, request.max_new_tokens, request.needs_logprobs)
         if request.top_logprobs:  # A prefix does not keep them, so no other request's reply will do.
@@ -50,8 +53,16 @@ class RunningRequest:
         self.num_cached = 0
         self.logprobs: list[float] = []
         self.top_logprobs: list[Alternatives] = []
-        self.generator = random.Random(request.seed)
+        self._generator = random.Random(request.seed)
+        self.draw = 1 - self._generator.random()  # For the next token. A step that is repeated uses it again.
         self.streamed_text = ""
+        self.ran_out_of_memory_alone = False
+
+    def append(self, token: int, logprob: float, alternatives: Alternatives) -> None:
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+        self.top_logprobs.append(alternatives)
+        self.draw = 1 - self._generator.random()
 
     @property
     def generated(self) -> list[int]:

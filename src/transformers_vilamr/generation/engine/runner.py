@@ -49,12 +49,12 @@ class Runner:
     """It holds the caches, in which the running requests have the first slots, and a view of the model."""
 
     def __init__(self, local: LocalModel, kinds: Sequence[LayerKind]) -> None:
-        self._source, self.kinds = local.model, kinds
+        self.kinds = kinds
         self.device, self.dtype = local.model.device, local.model.dtype
         self.is_recurrent = any(kind.recurrent_module for kind in kinds)
         self.cache, self.states = KeyValueCache(), StateCache()
         self._position_axes = local.encoder.family.position_axes  # type: ignore[union-attr]
-        self.model = self._view()
+        self.model = self._view(local.model)
         inner = without_adapters(self.model)
         use_fast_vision_attention(inner)
         pack_weights(inner)
@@ -69,8 +69,8 @@ class Runner:
         steps = 0 if local.config.compile_config else STEPS_BEFORE_COMPILING
         self._steps_before_compiling = steps if may_compile and self.device.type == "cpu" else math.inf
 
-    def _view(self) -> PreTrainedModel:
-        view = inference_view(self._source)
+    def _view(self, model: PreTrainedModel) -> PreTrainedModel:
+        view = inference_view(model)
         # Undoing it breaks reference cycles, which would keep the packed weights until garbage is next collected.
         weakref.finalize(self, delegate_attention(without_adapters(view), self.kinds).close)
         return view
@@ -147,7 +147,8 @@ class Runner:
             return self._decode(inputs, key_length)
         if self._compiled is not None:
             return self._decode(inputs, key_length, self._compiled)
-        view, states = self._view(), self.states.save(0)
+        # Not of the caller's model, on which another thread may have switched adapters since.
+        view, states = self._view(self.model), self.states.save(0)
         without_adapters(view).set_output_embeddings(self._head)
         compile_layers(without_adapters(view))
         try:

@@ -10,9 +10,9 @@ import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
 from ...chat.thoughts import without_half_a_mark
-from ...errors import InputError, blaming_input
+from ...errors import InputError
 from ...runs.fingerprints import weights_stamp
-from ...runtime.devices import free_memory
+from ...runtime.devices import free_memory, upload
 from ...runtime.families import LayerKind
 from ..local import BatchSize, LocalModel, NaNLogitsError
 from ..requests import Completion, Request, Sampling
@@ -20,7 +20,7 @@ from .cache import rounded_up
 from .prefixes import Prefix, PrefixCache
 from .request import RunningRequest
 from .runner import Runner
-from .sampling import choose, warpers_of
+from .sampling import Choice, check_sampling, choose
 
 
 class _StepLimits(NamedTuple):
@@ -54,7 +54,7 @@ class Engine:
         sampling: For the requests that have none of their own.
         batch_size: The most requests that run together.
         prefix_bytes: The memory in which the prefixes and replies of `keep_context` requests stay for later ones.
-            Such an engine is long-lived, and notices if the weights change while it is not busy.
+            With any number, even 0, the engine is long-lived, and notices if the weights change while it is not busy.
     """
 
     def __init__(
@@ -63,26 +63,27 @@ class Engine:
         kinds: Sequence[LayerKind],
         sampling: Sampling,
         batch_size: int | None = None,
-        prefix_bytes: float = 0,
+        prefix_bytes: float | None = None,
     ) -> None:
         self.local, self.kinds, self.sampling, self._prefix_bytes = local, kinds, sampling, prefix_bytes
+        self._largest_batch, config = batch_size, local.model.config
         self._start_afresh()
-        is_cpu, config = self.runner.device.type == "cpu", local.model.config
-        self.limits = _CPU_LIMITS if is_cpu else _ACCELERATOR_LIMITS
-        self.batch_size = BatchSize(batch_size or self.limits.requests)
-        self._free_at_start = free_memory(self.runner.device)
-        self._token_bytes, self._request_bytes = self.runner.cache_bytes()
         self._stop_tokens = set(local.config.eos_token_id)
         self._placeholders = {getattr(config, f"{kind}_token_id", None) for kind in ("image", "audio", "video")}
-        # On a CPU, another thread would only take a core from the model.
-        self._threads = None if is_cpu else ThreadPoolExecutor(_THREADS_FOR_IMAGES)
         self.running: list[RunningRequest] = []  # By their slots.
         self.waiting: collections.deque[RunningRequest] = collections.deque()
         self._outcomes: list[Outcome] = []
 
     def _start_afresh(self) -> None:
-        self.runner, self._prefixes = Runner(self.local, self.kinds), PrefixCache(self._prefix_bytes)
-        self._stamp = weights_stamp(self.local.model) if self._prefix_bytes else None
+        self.runner, self._prefixes = Runner(self.local, self.kinds), PrefixCache(self._prefix_bytes or 0)
+        self._stamp = None if self._prefix_bytes is None else weights_stamp(self.local.model)
+        is_cpu = self.runner.device.type == "cpu"
+        self.limits = _CPU_LIMITS if is_cpu else _ACCELERATOR_LIMITS
+        self.batch_size = BatchSize(self._largest_batch or self.limits.requests)
+        self._free_at_start = free_memory(self.runner.device)
+        self._token_bytes, self._request_bytes = self.runner.cache_bytes()
+        # On a CPU, another thread would only take a core from the model.
+        self._threads = None if is_cpu else ThreadPoolExecutor(_THREADS_FOR_IMAGES)
 
     @property
     def is_busy(self) -> bool:
@@ -99,8 +100,9 @@ class Engine:
             self._start_afresh()
         sampling = request.sampling or self.sampling
         try:
-            with blaming_input("Its sampling settings cannot be used"):
-                warpers_of(sampling.temperature or 1, sampling.top_k, sampling.top_p, sampling.min_p)
+            check_sampling(sampling)
+            if request.max_new_tokens < 0:
+                raise InputError("`max_new_tokens` cannot be negative.")
             one = RunningRequest(request, sampling, self.local, self.kinds)
             self.local.check_length(one.prompt_length)
         except InputError as error:
@@ -113,8 +115,10 @@ class Engine:
         one.request.context = None  # It only kept the prefix alive.
         if prefix and prefix.reply and prefix.reply_key == one.reply_key:
             one.ids, one.logprobs = one.ids + prefix.reply[0], prefix.reply[1]
-            self._stream(one, is_finished=True)
-            self._complete(one, prefix)
+            if error := self._stream(one, is_finished=True):
+                self._outcomes.append(Outcome(one.request, error))
+            else:
+                self._complete(one, prefix)
         elif one.adds_nothing:
             self._complete(one, prefix)
         elif twin := next((other for other in self.waiting if other.prompt_key == one.prompt_key), None):
@@ -162,6 +166,8 @@ class Engine:
         _, prefill_tokens, new_media = self.limits
         while self.waiting and len(self.running) < self.batch_size.current and min(prefill_tokens, new_media) > 0:
             new = self.waiting[0]
+            if self.running and (new.runs_alone or self.running[0].runs_alone):
+                return
             # A request ahead of it may have left a longer prefix since.
             new.prefix = self._prefixes.longest(new.opening, new.identity, None)
             self._prepare_media(new)
@@ -169,7 +175,9 @@ class Engine:
             try:
                 for span in unread:
                     new.pixels[span.medium.digest]()
-            except InputError as error:
+            except Exception as error:  # An image processor may refuse an image with any error.
+                if should_reduce_batch_size(error):
+                    raise
                 self._fail(new, error)
                 continue
             if not self._reserve_slot(new):
@@ -199,21 +207,28 @@ class Engine:
         running, logits = list(self.running), self.runner.step(self.running)
         # After a restart, a request is still reading its own reply again, and must not draw another number.
         rows = [row for row, one in enumerate(running) if one.num_cached == len(one.ids) < one.max_length]
-        logits = logits if len(rows) == len(running) else logits[rows]
-        choices = choose(logits, [running[row] for row in rows]) if rows else []
-        for row, choice in zip(rows, choices, strict=True):
-            if isinstance(choice, NaNLogitsError):
-                self.runner.cache.forget_what_is_not_finite()
+        choosing = logits[upload(rows, logits.device)] if 0 < len(rows) < len(running) else logits
+        choices: dict[int, Choice | Exception] = {}
+        if rows:
+            choices.update(zip(rows, choose(choosing, [running[row] for row in rows]), strict=True))
+        if len(rows) < len(running):  # One that only prefills must not leave NaNs to its follow-ups either.
+            has_nan = logits.amax(-1).isnan().tolist()
+            choices |= {row: NaNLogitsError() for row in range(len(running)) if has_nan[row]}
+        for row, choice in choices.items():
+            if isinstance(choice, Exception):
+                # A NaN that stayed in the slot would reach its next request, through any mask.
+                self.runner.cache.clear(row, running[row].num_cached)
+        for row, choice in choices.items():
             if isinstance(choice, Exception):
                 self._fail(running[row], choice)
             else:
-                running[row].ids.append(choice.token)
-                running[row].logprobs.append(choice.logprob)
-                running[row].top_logprobs.append(choice.alternatives)
+                running[row].append(*choice)
         for slot, one in reversed(list(enumerate(self.running))):
             one.pixels = {}
             is_finished = self._has_stopped(one) or len(one.ids) >= one.max_length
-            self._stream(one, is_finished)
+            if error := self._stream(one, is_finished):
+                self._fail(one, error)
+                continue
             is_kept = is_finished and one.request.keep_context
             prefix = self._keep(slot, one, is_finished) if is_kept or one.twins else None
             self._release_twins(one, prefix)
@@ -226,22 +241,28 @@ class Engine:
         if len(one.ids) == one.prompt_length:
             return False
         if stops := one.sampling.stop_strings:
-            # A token holds at least a byte.
-            ending = self.local.encoder.tokenizer.decode(
-                one.generated[-max(len(stop.encode()) for stop in stops) - 1 :]
-            )
+            decode, longest = self.local.encoder.tokenizer.decode, max(len(stop.encode()) for stop in stops)
+            # A token holds at least a byte. A start within a character, of up to four, may garble all that follows.
+            for length in range(longest + 1, longest + 5):
+                if not (ending := decode(one.generated[-length:])).startswith("\ufffd"):
+                    break
             if any(stop in ending for stop in stops):
                 return True
         return one.ids[-1] in self._stop_tokens
 
-    def _stream(self, one: RunningRequest, is_finished: bool) -> None:
+    def _stream(self, one: RunningRequest, is_finished: bool) -> Exception | None:
+        """Returns what `on_text` raised, which fails its own request alone."""
         if one.request.on_text and one.generated:
             text = self.local.decode(one.generated).reply
             if not is_finished:
                 text = without_half_a_mark(text.rstrip("\ufffd"))  # That stands for half of a character.
             if text.startswith(one.streamed_text) and (new := text.removeprefix(one.streamed_text)):
-                one.request.on_text(new)
+                try:
+                    one.request.on_text(new)
+                except Exception as error:
+                    return error
                 one.streamed_text = text
+        return None
 
     def _keep(self, slot: int, one: RunningRequest, is_finished: bool) -> Prefix | None:
         """A full batch that finishes in one step may have no room for its copies. The follow-ups then prefill again."""
@@ -287,10 +308,12 @@ class Engine:
         """Memory ran out. The requests keep what they have generated, and half of them are prefilled again."""
         restarted, self.running = self.running, []
         self.waiting.extendleft(reversed(restarted))
-        if self.batch_size.current > 1 and len(self.waiting) > 1:
+        if self.batch_size.current > 1 and (len(self.waiting) > 1 or self.waiting[0].twins):
             self.batch_size.halve(max(len(restarted), 2))
-        else:
+        elif self.waiting[0].ran_out_of_memory_alone:
             self._fail(self.waiting[0], error)
+        else:  # The prefixes, or a cache that was made for a whole batch, may hold the memory that it needs.
+            self.waiting[0].ran_out_of_memory_alone = True
         self._prefixes.release()
         self.runner.free()
         clear_device_cache(garbage_collection=True)
