@@ -16,7 +16,7 @@ from transformers.image_utils import load_image as transformers_load_image
 
 from tests import tiny
 from tests.media_forms import SOURCES, STORED_AS, encoded, exif_of
-from transformers_vilamr import ViLaMRImageProcessor, check_examples, load_examples, media
+from transformers_vilamr import ViLaMRImageProcessor, media
 from transformers_vilamr.model import media_files
 
 
@@ -126,13 +126,13 @@ def test_an_animation_gives_its_first_frame(file_format):
         assert media.load_image(source).getcolors() == [(64, (255, 0, 0))]
 
 
-def test_a_tiff_with_several_pages_is_refused_but_a_page_or_a_thumbnail_is_not():
+def test_a_tiff_with_several_pages_is_no_single_image_but_a_page_or_one_with_a_thumbnail_is():
     pages = [Image.new("RGB", (8, 8), colour) for colour in ("red", "blue", "white")]
     content = encoded(pages[0], "TIFF", save_all=True, append_images=pages[1:])
     with pytest.raises(ValueError, match="several pages"):
         media.load_image(content)
-    with pytest.raises(ValueError, match=r"Row 1: .*several pages"):
-        check_examples(load_examples([{"image": content, "question": "Q?"}]))
+    with pytest.raises(ValueError, match="several pages"):
+        media.load_image(Image.open(io.BytesIO(content)))
     (chosen := Image.open(io.BytesIO(content))).seek(1)
     assert media.load_image(chosen).getcolors() == [(64, (0, 0, 255))]
 

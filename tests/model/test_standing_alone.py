@@ -15,7 +15,7 @@ from tests import tiny, tiny_families
 from transformers_vilamr import model
 
 FILES = sorted(path for path in Path(model.__file__).parent.glob("*.py") if path.name != "__init__.py")
-ABSENT = ["transformers_vilamr", "peft", "trl", "datasets", "soundfile", "soxr", "pillow_heif", "xxhash"]
+ABSENT = ["transformers_vilamr", "peft", "trl", "datasets", "soundfile", "soxr", "pillow_heif", "pypdfium2", "xxhash"]
 
 LOAD_AS_REMOTE_CODE = """
 import sys

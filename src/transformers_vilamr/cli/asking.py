@@ -9,14 +9,14 @@ import typer
 
 from ..chat.prompts import Strategy
 from ..errors import printable
-from ..media import media_kind
+from ..media import media_kind, pages_of
 from .options import ImageOptions, ModelOptions, Thinking, given, option
 lazy from ..building.named_model import load_on_device
 lazy from ..generation.api import generate
 
 
 def ask(
-    files: Annotated[list[Path], typer.Argument(help="Images or audio clips.")],
+    files: Annotated[list[Path], typer.Argument(help="Images, PDFs, pages as in report.pdf#page=3, or audio clips.")],
     question: str,
     image_options: ImageOptions,
     loading: ModelOptions,
@@ -30,8 +30,8 @@ def ask(
 ) -> None:
     """Answer a question about an image, showing the description and then the answer as they come."""
     example: dict[str, Any] = {"question": question, "choices": choice, "images": [], "audios": []}
-    for file in files:
-        example[f"{media_kind(file)}s"].append(file)
+    for source in (page for file in files for page in pages_of(file)):
+        example[f"{media_kind(source)}s"].append(source)
     loaded, processor = load_on_device(model, **loading)
     stages: list[str] = []
 

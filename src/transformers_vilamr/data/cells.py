@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import InputError
-from ..media import MediaSource
+from ..media import MediaSource, without_pages
 from .limits import MAX_CHARACTERS, MAX_MEDIA_PER_ROW
 from .tables.json_files import TypedFloat
 
@@ -34,8 +34,8 @@ _NUMPY_LIST = re.compile(rf"\[(?:\s*+(?:{_QUOTED.pattern}))++\s*+\]")
 _LOST_LATEX = re.compile(r"(?<!\\)(?:\\\\)*+\\[abfv]")
 # Group 1 is a raw string or a valid escape.
 _BACKSLASH = re.compile(rf"""(\b[rR](?:{_QUOTED.pattern})|\\[\\'"\nabfnrtvxuUN0-7])|\\""")
-# A data URL, or the base64 of a JPEG, PNG, GIF, WebP or WAV file. No path is that long without a dot.
-_INLINE_FILE = re.compile(r"data:[\w/+.;=-]*;base64,|(?=(?:/9j/|iVBORw0K|R0lGOD|UklGR)[^.]{60,}+\Z)")
+# A data URL, or the base64 of a JPEG, PNG, GIF, WebP, WAV or PDF file. No path is that long without a dot.
+_INLINE_FILE = re.compile(r"data:[\w/+.;=-]*;base64,|(?=(?:/9j/|iVBORw0K|R0lGOD|UklGR|JVBERi0)[^.]{60,}+\Z)")
 _LABELLED = re.compile(r"\(?([a-z])(?:[.):]\s*(.*))?", re.DOTALL)
 
 
@@ -134,7 +134,7 @@ def _medium(source: Any, name: str, root: str | None) -> MediaSource:
 def _located(path: str, root: str) -> str:
     """With plain strings, since `Path` objects would dominate the time to read a large file."""
     located = os.path.join(root, os.path.expanduser(path))  # noqa: PTH111, PTH118
-    is_from_windows = "\\" in path and not os.path.exists(located)  # noqa: PTH110
+    is_from_windows = "\\" in path and not os.path.exists(without_pages(located))  # noqa: PTH110
     return located.replace("\\", os.sep) if is_from_windows else located
 
 

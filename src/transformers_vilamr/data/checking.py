@@ -142,7 +142,7 @@ def _first_path_if_none_exists(dataset: datasets.Dataset) -> str:
     first = ""
     for row in iterate_rows(dataset.select_columns(list(_FIELDS))):
         for path in _paths(row["images"] + row["audios"]):
-            if os.path.exists(path):  # noqa: PTH110
+            if os.path.exists(media.without_pages(path)):  # noqa: PTH110
                 return ""
             first = first or path
     return first

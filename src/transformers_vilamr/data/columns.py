@@ -30,7 +30,8 @@ _OPTION_COLUMN = re.compile(
     r"(?:opt|option|choice|answer)_?([0-9]{1,2})[.):]?|(?:(?:opt|option|choice)_?|answer_)?\(?([a-z])[.):]?"
 )
 _MEDIA_FILE = re.compile(
-    r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif|heic|wav|flac|mp3|ogg|m4a|mp4|webm|mov)(\?|['\"]?]?$)", re.IGNORECASE
+    r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif|heic|pdf|wav|flac|mp3|ogg|m4a|mp4|webm|mov)(\?|#page=|['\"]?]?$)",
+    re.IGNORECASE,
 )
 # Fields whose misspelling would change the result without any error.
 _EASILY_LOST = {name: name for name in ("question", "images", "choices", "answer", "rationale", "description", "pool")}

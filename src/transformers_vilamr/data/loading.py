@@ -20,7 +20,7 @@ from ..errors import FieldError, InputError
 from .columns import ColumnMap, Mapped, check_mapping
 from .dataset_info import read_as_described
 from .problems import Problems
-from .record import read_record
+from .record import read_record, spread_pages
 from .tables import open_table
 from .tables.arrow import choose_split, iterate_rows
 from .tables.table import NumberedRow, Table, plain_name
@@ -147,6 +147,11 @@ class _Reader:
                 self.columns |= dict.fromkeys(map(str, row))
                 self.unseen -= set(map(plain_name, row))
             record, problems, is_chat = read_record(row, position, self.root, self.mapped, self.is_sheet)
+            try:
+                spread_pages(record, self._fetch)
+            except InputError as error:
+                record["images"] = []
+                problems.append(FieldError(f"in `images`, {error}", "images"))
             cells: dict[str, Any] = {**record, "tags": json.dumps(record["tags"]) if record["tags"] else "{}"}
             if is_chat and cells["id"] in first_use:  # LLaVA's files number the images, not the rows.
                 cells["id"] += f"#{position + 1}"

@@ -1,15 +1,16 @@
 """The record: the one form of an example that training and generation take."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 from ..errors import FieldError, InputError, default_id, row_name
-from ..media import MediaSource, Medium, inspect
+from ..media import MediaSource, Medium, inspect, pages_of
 from .cells import LETTERS, SCALARS, parse_typed, to_answer, to_exact_text, to_media, to_tags, to_text, to_texts
 from .chats import CHAT_COLUMNS, chat_to_fields, history_messages, is_chat
 from .columns import ANSWER_FIELDS, Mapped, to_fields
-from .limits import MAX_CHARACTERS
+from .limits import MAX_CHARACTERS, MAX_MEDIA_PER_ROW
 from .tables.table import UnreadableRow
 from .turns import read_turn
 
@@ -78,9 +79,43 @@ def history_for_digest(record: Record) -> list[dict[str, Any]]:
 def to_record(row: Any, position: int, root: str | os.PathLike[str] | None = None) -> Record:
     """Check a user's row and fill in what it leaves out. Relative paths start at `root`."""
     record, problems, _ = read_record(row, position, None if root is None else os.fspath(root))
+    if not problems:
+        try:
+            spread_pages(record)
+        except InputError as error:
+            problems.append(InputError(f"in `images`, {error}"))
     if problems:
         raise InputError(f"{row_name(position, record['id'])}: {problems[0]}")
     return record
+
+
+def spread_pages(record: Record, fetch: Callable[[str], bytes] | None = None) -> None:
+    """Put each document's pages in its place. If it has a mark, each page gets one, and stands where it stood."""
+    images: list[Any] = []
+    counts = []
+    for source in record["images"]:
+        images += (pages := pages_of(source, fetch))  # type: ignore[arg-type]
+        counts.append(len(pages))
+        if len(images) > MAX_MEDIA_PER_ROW:
+            raise InputError(f"the pages are more than the limit of {MAX_MEDIA_PER_ROW} images. Choose some by #page=.")
+    record["images"] = images
+    if len(images) == len(counts) or len(record["image_marks"]) != len(counts):
+        return
+    marks = {
+        mark: [f"{mark}({number}/{count})" for number in range(1, count + 1)] if count > 1 else [mark]
+        for mark, count in zip(record["image_marks"], counts, strict=True)
+    }
+    any_mark = re.compile("|".join(map(re.escape, sorted(marks, key=len, reverse=True))))
+
+    def respelt(text: str) -> str:
+        return any_mark.sub(lambda found: "".join(marks[found[0]]), text)
+
+    record["image_marks"] = [mark for its_marks in marks.values() for mark in its_marks]
+    record["question"], record["choices"] = respelt(record["question"]), list(map(respelt, record["choices"]))
+    for field in ("context", "instruction"):
+        record[field] = (text := record[field]) and respelt(text)
+    for turn in record["history"]:
+        turn["content"] = respelt(turn["content"]) if turn["role"] == "user" else turn["content"]
 
 
 def read_record(

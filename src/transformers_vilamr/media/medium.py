@@ -12,7 +12,8 @@ import xxhash
 from PIL import Image
 
 from ..errors import InputError
-from ..model.image_decoding import load_image, read_checked
+from ..model.documents import split_pages
+from ..model.image_decoding import load_image, page_file, read_checked
 from ..model.media_files import MediaSource, name_of, open_file
 from .audio import open_sound, read_audio
 
@@ -32,11 +33,12 @@ class Medium:
         """What to decode. Results are kept under the digest, so a file that has changed since is refused."""
         if _is_decoded(self.source):
             return self.source
-        with open_file(self.source) as file:
+        whole, pages = split_pages(self.source)
+        with open_file(whole) as file:
             content = file.read()
-        if content_key(content) != self.digest:
+        if _key_of_pages(content_key(content), pages) != self.digest:
             raise InputError(f"{name_of(self.source)} has changed since it was checked. Run again.")
-        return content
+        return page_file(content, pages[0], named=self.source) if pages else content
 
 
 def inspect(kind: Kind, source: MediaSource | Medium) -> Medium:
@@ -49,7 +51,8 @@ def inspect(kind: Kind, source: MediaSource | Medium) -> Medium:
         image = load_image(source)
         return Medium(kind, source, content_key(image), image.size[::-1])
     content, size = read_checked(source)
-    return Medium(kind, source, content_key(content), size)
+    # A page comes as PPM, but is known by its document.
+    return Medium(kind, source, content_key(source if content.startswith(b"P6") else content), size)
 
 
 def media_kind(source: MediaSource) -> Kind:
@@ -68,8 +71,14 @@ def content_key(source: MediaSource) -> str:
         source = np.append(samples, np.float64(sampling_rate))
     if isinstance(source, np.ndarray):
         return xxhash.xxh3_128_hexdigest(f"{source.shape}{source.dtype}".encode() + source.tobytes())
-    with open_file(source) as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    whole, pages = split_pages(source)
+    with open_file(whole) as file:
+        return _key_of_pages(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest(), pages)
+
+
+def _key_of_pages(file_key: str, pages: range | None) -> str:
+    """Not by their pixels, which depend on the machine's fonts and on PDFium's version."""
+    return xxhash.xxh3_128_hexdigest(f"{file_key}#page={pages[0]}-{pages[-1]}".encode()) if pages else file_key
 
 
 def to_bytes(source: MediaSource) -> bytes:

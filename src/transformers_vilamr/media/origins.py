@@ -12,6 +12,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from ..errors import InputError
+from ..model.documents import without_pages
 from ..model.media_files import MediaSource, name_of
 
 _ALLOWED_VARIABLE = "VILAMR_ALLOW_MEDIA_FROM"
@@ -33,7 +34,7 @@ def check_may_be_shared(source: MediaSource) -> None:
     allowed = filter(None, os.environ.get(_ALLOWED_VARIABLE, "").split(os.pathsep))
     # What is downloaded or unpacked lies in Hugging Face's caches.
     caches = [constants.HF_HUB_CACHE, os.environ.get("HF_DATASETS_CACHE") or Path(constants.HF_HOME, "datasets")]
-    real, anywhere = Path(path).resolve(), [Path(), *allowed, *caches]
+    real, anywhere = Path(without_pages(path)).resolve(), [Path(), *allowed, *caches]
     for data_file, own_folders in list(origins.items()):
         if not any(real.is_relative_to(Path(folder).expanduser().resolve()) for folder in (*own_folders, *anywhere)):
             raise InputError(

@@ -11,6 +11,15 @@ from typing import BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageSequence, UnidentifiedImageError
 
+from .documents import (
+    SIGNATURE_BYTES,
+    count_pdf_pages,
+    draw_pdf_page,
+    is_pdf,
+    no_such_page_error,
+    several_pages_error,
+    split_pages,
+)
 from .errors import InputError
 from .media_files import MediaSource, name_of, open_file
 
@@ -46,6 +55,9 @@ def load_image(source: MediaSource) -> Image.Image:
         with _naming_errors(source):
             image = Image.fromarray(source) if isinstance(source, np.ndarray) else source
             _check_pixels(image)
+            # A TIFF that was only opened is at its first page, and would lose the others.
+            if image.format == "TIFF" and getattr(image, "is_animated", False) and image.tell() == 0:
+                _check_one_page(image)
             return _as_shown(image)
     with open_image(source) as (image, _):
         return _as_shown(image)
@@ -71,8 +83,32 @@ def read_checked(source: MediaSource) -> tuple[bytes, tuple[int, int]]:
 @contextlib.contextmanager
 def open_image(source: MediaSource) -> Iterator[tuple[Image.Image, BinaryIO]]:
     """The image as it is stored, and its file. Within the block, a decoder's error is an `InputError` that names it."""
+    whole, pages = split_pages(source)
+    with open_file(whole) as file:
+        if pages is None and not _is_pdf_file(file):
+            with _naming_errors(source):
+                yield _open(file), file
+            return
+        with _naming_errors(source):
+            if pages and len(pages) > 1:
+                raise several_pages_error()
+            page = _page_file(file, pages[0] if pages else None)
+            yield _open(page), page
+
+
+def page_file(source: MediaSource, number: int, named: MediaSource | None = None) -> bytes:
+    """One page as an image file of its own. Errors speak of `named`, if that is where the content came from."""
+    with open_file(source) as file, _naming_errors(source if named is None else named):
+        return _page_file(file, number).getvalue()
+
+
+def count_pages(source: MediaSource, most: int) -> int:
+    """The counting stops at `most`. No page is decoded."""
     with open_file(source) as file, _naming_errors(source):
-        yield _open(file), file
+        if _is_pdf_file(file):
+            return min(count_pdf_pages(file), most)
+        with _own_pixel_limit():
+            return sum(1 for _ in itertools.islice(_pages(_identify(file)), most))
 
 
 def orientation_of(image: Image.Image) -> int:
@@ -95,22 +131,44 @@ def _naming_errors(source: MediaSource) -> Iterator[None]:
     except Image.DecompressionBombError, Image.DecompressionBombWarning:
         raise InputError(f"{name_of(source)} {_TOO_LARGE}") from None
     except UnidentifiedImageError:
-        raise InputError(f"{name_of(source)} is not an image, such as a JPEG, PNG, WebP, GIF or TIFF.") from None
+        raise InputError(f"{name_of(source)} is not an image, such as a JPEG, PNG, WebP, TIFF or PDF.") from None
     except _DECODER_ERRORS as error:
         raise InputError(f"{name_of(source)} cannot be read as an image: {str(error).strip().rstrip('.')}.") from error
 
 
-def _open(file: BinaryIO) -> Image.Image:
-    """Reads the header. Pillow's own limit refuses the largest phone photos, so it gives way to ours meanwhile."""
+def _is_pdf_file(file: BinaryIO) -> bool:
+    start = file.read(SIGNATURE_BYTES)
+    file.seek(0)
+    return is_pdf(start)
+
+
+def _page_file(file: BinaryIO, number: int | None) -> io.BytesIO:
+    """As PPM, which has no metadata, and takes no time to write or read."""
+    image = draw_pdf_page(file, number) if _is_pdf_file(file) else _as_shown(_open(file, number))
+    image.save(page := io.BytesIO(), format="PPM")
+    page.seek(0)
+    return page
+
+
+def _open(file: BinaryIO, page: int | None = None) -> Image.Image:
+    """Reads the header. Without a `page`, the file must have only one."""
+    with _own_pixel_limit():
+        image = _identify(file)
+        if page or image.format == "TIFF":
+            _seek_page(image, page)
+        _check_pixels(image)
+        if image.format == "TIFF":
+            image.load()  # It checks the limit again as it loads.
+        return image
+
+
+@contextlib.contextmanager
+def _own_pixel_limit() -> Iterator[None]:
+    """Pillow's own limit refuses the largest phone photos, so it gives way to ours meanwhile."""
     with _pillow_limit_lock:
         usual_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
         try:
-            image = _identify(file)
-            _check_pixels(image)
-            if image.format == "TIFF":
-                _check_one_page(image)
-                image.load()  # It checks the limit again as it loads.
-            return image
+            yield
         finally:
             Image.MAX_IMAGE_PIXELS = usual_limit
 
@@ -130,12 +188,29 @@ def _identify(file: BinaryIO) -> Image.Image:
     return pillow_heif.HeifImageFile(file)  # Registering its opener would change Pillow for the whole process.
 
 
+def _pages(image: Image.Image) -> Iterator[int]:
+    """The frame of each page. A TIFF's later ones may be thumbnails or masks, with bit 1 or 4 in their subfile type."""
+    yield 0
+    if image.format == "TIFF":
+        for frame in itertools.islice(ImageSequence.Iterator(image), 1, None):
+            if not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & 0b101:
+                yield frame.tell()
+
+
+def _seek_page(image: Image.Image, number: int | None) -> None:
+    frames = list(itertools.islice(_pages(image), number or 2))
+    image.seek(frames[-1] if number else 0)
+    if number is None and len(frames) > 1:
+        raise several_pages_error()
+    if number and len(frames) < number:
+        raise no_such_page_error(len(frames))
+
+
 def _check_one_page(tiff: Image.Image) -> None:
-    """A TIFF's later frames may also be its thumbnails or masks, which the bits 1 and 4 of their subfile type mark."""
-    later_frames = itertools.islice(ImageSequence.Iterator(tiff), 1, None)
-    if any(not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & 0b101 for frame in later_frames):
-        raise InputError("it has several pages. Save each page as a file of its own, and list them in `images`")
+    has_several = len(list(itertools.islice(_pages(tiff), 2))) > 1
     tiff.seek(0)
+    if has_several:
+        raise InputError("it has several pages. Give its path for all of them, or its `copy()` for the first")
 
 
 def _check_pixels(image: Image.Image) -> None:

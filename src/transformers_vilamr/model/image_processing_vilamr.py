@@ -15,9 +15,10 @@ from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD, PILImageResampling, SizeDict
 from transformers.processing_utils import ImagesKwargs, Unpack
 
+from .documents import split_pages
 from .errors import InputError
-from .image_decoding import load_image
-from .media_files import fetch, is_url
+from .image_decoding import load_image, page_file
+from .media_files import fetch, is_url, name_of
 from .remote_code import IMAGE_PROCESSOR_AUTO_MAP, InstalledCodeMixin, write_auto_module
 
 # SmolVLM has position tokens for a grid of 6 by 6.
@@ -83,7 +84,10 @@ class ViLaMRImageProcessor(InstalledCodeMixin, TorchvisionBackend):
         if isinstance(images, list | tuple):
             return [self.fetch_images(image) for image in images]
         if is_url(images):
-            images = fetch(images)
+            url, pages = split_pages(images)
+            if pages and len(pages) > 1:
+                raise InputError(f"{name_of(images)} names several pages, where one image is needed. List each.")
+            images = page_file(fetch(str(url)), pages[0], named=images) if pages else fetch(images)
         elif isinstance(images, str) and _BASE64_IMAGE.fullmatch(images) and not os.path.isfile(images):  # noqa: PTH113
             images = base64.b64decode(images.rpartition(",")[2])
         if isinstance(images, str | os.PathLike | bytes | dict | Image.Image):

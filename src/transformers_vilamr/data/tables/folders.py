@@ -28,6 +28,9 @@ from datasets.fingerprint import get_temporary_cache_files_directory
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
 from ...errors import InputError, blaming_input
+from ...media import to_bytes
+from ...model.documents import split_pages
+from ...model.image_decoding import page_file
 from ...runs.writing import replacing
 from .arrow import choose_split, iterate_rows
 from .table import DELIMITED, JSON, PARQUET, WORKBOOKS, NumberedRow, Table, UnreadableRow, check_inflation, suffix_of
@@ -38,7 +41,7 @@ type Locate = Callable[[str], str | bytes]
 
 _PARTS = ("config", "split")
 _CARD, _SETTINGS_FILE = "README.md", ".huggingface.yaml"
-_MEDIA_COLUMNS = {"imagefolder": "image", "audiofolder": "audio"}
+_MEDIA_COLUMNS = {"imagefolder": "image", "pdffolder": "image", "audiofolder": "audio"}
 _TABLES = (*JSON, *DELIMITED, *PARQUET)
 # A card's settings that change which rows or columns a file has. Only `datasets` applies them.
 _READER_SETTINGS = ("names", "column_names", "skiprows", "usecols", "columns", "filters", "drop_metadata")
@@ -149,9 +152,13 @@ def _unpack(path: Path, split: _Split) -> list[tuple[Path, Locate]]:
 
     def inside(folder: Path) -> Locate:
         def locate(name: str) -> bytes:
-            member = posixpath.normpath(posixpath.join(folder.as_posix(), name.replace("\\", "/")))
+            whole, pages = split_pages(name)
+            if pages and len(pages) > 1:
+                raise InputError(f"it names '{name:.200}'. In an archive, list each page in `file_names`.")
+            member = posixpath.normpath(posixpath.join(folder.as_posix(), str(whole).replace("\\", "/")))
             with blaming_input(f"it names '{name:.200}', which cannot be read from '{path}'", "", (KeyError, *damage)):
-                return archive.read(member)
+                content = archive.read(member)
+            return to_bytes(page_file(content, pages[0], named=name)) if pages else content
 
         return locate
 
