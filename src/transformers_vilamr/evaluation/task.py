@@ -56,7 +56,7 @@ class Task:
         **load_options: Any,
     ) -> None:
         names = names_in(data)
-        self.name = ", ".join(map(os.fspath, names)) or "data"
+        self.name = ", ".join(os.fspath(name) for name in names) or "data"
         if len(names) > 1:
             parts = load_each(names, **load_options)
             self.dataset = join(parts)

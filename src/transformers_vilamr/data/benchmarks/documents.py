@@ -5,15 +5,15 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from ...errors import InputError
-from .cells import as_index, as_list, letter_of, text_of
+from .cells import as_list, letter_of, text_of
 from .rows import Fields, RawRow
 
 # MathVista's own hints, by a row's answer type and precision. They say how to round, so every strategy needs them.
 _MATHVISTA_HINT = "Hint: Please answer the question requiring {} and provide the final {}, e.g., {}, at the end."
 _MATHVISTA_FORMS = {
     ("integer", None): ("an integer answer", "value", "1, 2, 3"),
-    ("float", 1): ("a floating-point number with one decimal place", "value", "1.2, 1.3, 1.4"),
-    ("float", 2): ("a floating-point number with two decimal places", "value", "1.23, 1.34, 1.45"),
+    ("float", "1"): ("a floating-point number with one decimal place", "value", "1.2, 1.3, 1.4"),
+    ("float", "2"): ("a floating-point number with two decimal places", "value", "1.23, 1.34, 1.45"),
     ("list", None): ("a Python list as an answer", "list", "[1, 2, 3], [1.2, 1.3, 1.4]"),
 }
 
@@ -75,10 +75,10 @@ def read_textvqa(row: RawRow) -> Fields:
 
 def read_mathvista(row: RawRow) -> Fields:
     fields, question, kind = _choices_and_answer(row), _with_unit(row), row["answer_type"]
-    precision = as_index(row["precision"]) if kind == "float" else None
+    precision = str(row["precision"]).removesuffix(".0") if kind == "float" else None
     if not fields["choices"]:
         if (kind, precision) not in _MATHVISTA_FORMS:
-            raise InputError(f"MathVista has no open question of the type '{kind}' with the precision {precision}.")
+            raise InputError(f"MathVista has no open question of the type '{kind}' with the `precision` {precision}.")
         question = f"{_MATHVISTA_HINT.format(*_MATHVISTA_FORMS[kind, precision])}\nQuestion: {question}"
     tags = {name: row["metadata"][name] for name in ("category", "task", "grade", "language")}
     return fields | {
