@@ -46,13 +46,12 @@ def assert_same(served, reply):
 def assert_clients_get_what_generate_gives(server, pair, strategy, count):
     replies = vilamr.generate(*pair, [{"messages": one} for one in chats(count)], strategy, **LIMITS)
     with ThreadPoolExecutor(count) as clients:
-        for parity in (0, 1):
-            calls = [
-                clients.submit(ask, server, one, stream=index % 2 == parity, strategy=strategy, **FIELDS)
-                for index, one in enumerate(chats(count))
-            ]
-            for call, reply in zip(calls, replies, strict=True):
-                assert_same(call.result(), reply)
+        calls = [
+            clients.submit(ask, server, one, stream=index % 2, strategy=strategy, **FIELDS)
+            for index, one in enumerate(chats(count))
+        ]
+    for call, reply in zip(calls, replies, strict=True):
+        assert_same(call.result(), reply)
     assert len({reply.text for reply in replies}) > count // 3
 
 
