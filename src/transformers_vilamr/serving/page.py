@@ -29,6 +29,10 @@ type Files = list[tuple[media.Kind, bytes]]
 
 _NO_COMPARISON = "nothing"
 _PREVIEW_EDGE = 512
+# An update for every token would take time from the model.
+_SECONDS_BETWEEN_UPDATES = 0.1
+# Uploads are not sent back, so their links would lead nowhere.
+_CSS = "#files .download { display: none; }"
 # How often uploads are cleared out, and at what age.
 _UPLOAD_SECONDS = (600, 3600)
 
@@ -38,7 +42,7 @@ def add_page(app: FastAPI, worker: Worker, name: str, instruction: str | None = 
     page = _lay_out(_Actions(worker, instruction), name)
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])
     options: dict[str, Any] = {"ssr_mode": False, "mcp_server": False, "run_history": False, "show_error": False}
-    gr.mount_gradio_app(app, page, "/", footer_links=[], theme=theme, **options)
+    gr.mount_gradio_app(app, page, "/", footer_links=[], theme=theme, css=_CSS, **options)
     [mount] = (route for route in app.routes if isinstance(route, Mount))
     mount.app = PageGuard(mount.app, Path(page.GRADIO_CACHE), worker.limits)
 
@@ -128,8 +132,9 @@ class _Actions:
             while not isinstance(event := await ticket.next_event(), Answer):
                 if isinstance(event, Text):
                     texts[event.stage] += event.text
-                if not ticket.has_event:  # The page is redrawn no faster than it can be sent.
+                if not ticket.has_event:
                     yield shown(strategy)
+                    await asyncio.sleep(_SECONDS_BETWEEN_UPDATES)
         reply, seconds = event.reply, time.perf_counter() - start
         texts["reply"] = reply.text
         yield shown(f"{reply.strategy}: {seconds:.1f} s" + ", cut off" * (reply.finish_reason == "length"))
