@@ -143,6 +143,12 @@ def test_limits_hold_before_a_body_is_read_or_an_image_is_decoded(pair):
             ask(server, chat("word " * 100))
 
 
+def test_a_pdf_is_refused_before_it_is_drawn(server):
+    url = "data:image/png;base64," + base64.b64encode(b"%PDF-1.7").decode()
+    with pytest.raises(openai.BadRequestError, match="draws no PDF"):
+        ask(server, chat("Why?", {"type": "image_url", "image_url": {"url": url}}))
+
+
 def test_a_key_is_needed_if_there_is_one(pair):
     with serving(*pair, key="sesame") as server:
         with pytest.raises(openai.AuthenticationError):

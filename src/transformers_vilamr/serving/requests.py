@@ -14,6 +14,7 @@ from ..data.record import read_record
 from ..errors import FieldError, InputError
 from ..generation.structure import Schema
 from ..media.audio import open_sound
+from ..model.documents import is_pdf
 from ..model.image_decoding import open_image
 from .limits import Limits
 from .worker import Job
@@ -199,6 +200,8 @@ def check_sizes(files: Sequence[tuple[media.Kind, bytes]], limits: Limits) -> No
     """By the files' headers, before they are decoded."""
     pixels = seconds = 0.0
     for kind, content in files:
+        if is_pdf(content):  # Nothing bounds the time to draw a page, and only one can be drawn at a time.
+            raise FieldError("the server draws no PDF. Send each page as an image.", "messages")
         if kind == "image":
             with open_image(content) as (image, _):
                 pixels += image.width * image.height
