@@ -14,6 +14,7 @@ from tests.generation.mock_endpoint import MockEndpoint, completion, failure, la
 from transformers_vilamr.data.record import to_record
 from transformers_vilamr.evaluation.judge.scores import JudgedRow, summarize
 from transformers_vilamr.evaluation.judge.verdicts import Judge, judge_replies, read_verdict
+from transformers_vilamr.generation.engine.scheduler import Engine
 from transformers_vilamr.generation.local import LocalModel
 from transformers_vilamr.generation.requests import Completion
 from transformers_vilamr.runs.journal import read_journal
@@ -217,6 +218,7 @@ def test_a_local_judge_is_known_by_its_weights(assembled, journal, monkeypatch):
     model, processor = assembled
     model.config.text_config.max_position_embeddings = 2000
     monkeypatch.setattr(LocalModel, "completion", lambda *arguments, **options: Completion("6 3", 2, "stop"))
+    monkeypatch.setattr(Engine, "_has_stopped", lambda *arguments: True)
 
     def verdicts_so_far():
         judgement = judge_replies(Judge(model, processor, max_new_tokens=2), records(1), ["4"], journal)

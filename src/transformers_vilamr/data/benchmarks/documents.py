@@ -20,12 +20,15 @@ _MATHVISTA_FORMS = {
 
 def read_tabmwp(row: RawRow) -> Fields:
     """The table's text and the solution are left out: the model is to read the picture."""
-    return _choices_and_answer(row) | {
-        "id": row["id"],
-        "images": [row.medium(row.get("image") or f"tables/{row['id']}.png")],
-        "question": _with_unit(row),
-        "tags": {"question_type": row["ques_type"], "answer_type": row["ans_type"], "grade": row["grade"]},
-    }
+    tags = {"question_type": row["ques_type"], "answer_type": row["ans_type"], "grade": row["grade"]}
+    return read_tabmwp_without_unit(row) | {"question": _with_unit(row), "tags": tags}
+
+
+def read_tabmwp_without_unit(row: RawRow) -> Fields:
+    """As ViLaMR's training rows have it."""
+    image = row.medium(row.get("image") or f"tables/{row['id']}.png")
+    fields = {"id": row["id"], "images": [image], "question": row["question"], "tags": {"grade": row["grade"]}}
+    return _choices_and_answer(row) | fields
 
 
 def read_chartqa(row: RawRow) -> Fields:

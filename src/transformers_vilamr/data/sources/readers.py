@@ -70,9 +70,8 @@ def read_tabmwp(row: RawRow, open_questions: bool = False, descriptions: bool = 
         return Excluded("without choices")
     if not (row["solution"] or "").strip():
         return _NO_RATIONALE
-    fields = documents.read_tabmwp(row) | {"rationale": row["solution"]}
-    if not open_questions:  # The paper's rows name no unit.
-        fields |= {"question": row["question"], "tags": {"grade": row["grade"]}}
+    read = documents.read_tabmwp if open_questions else documents.read_tabmwp_without_unit
+    fields = read(row) | {"rationale": row["solution"]}
     if descriptions:
         fields["description"] = "\n".join(filter(None, [row["table_title"], row["table"]]))
     return fields
