@@ -33,6 +33,8 @@ def test_a_long_job_compiles_each_kind_of_layer_once_and_gives_the_same_replies(
     monkeypatch.setattr(runner, "STEPS_BEFORE_COMPILING", 3)
     assert vilamr.generate(model, processor, ROWS, disable_compile=True, **LIMITS) == expected and not graphs
     assert vilamr.generate(model, processor, ROWS, **LIMITS) == expected and len(graphs) == 2
+    # Otherwise the step would read the weights in 32 bits.
+    assert all(node.target is not torch.nn.functional.linear for graph in graphs for node in graph.graph.nodes)
 
 
 def test_compiled_layers_keep_the_adapters_precision_and_the_callers_forward(assembled, monkeypatch):

@@ -54,7 +54,9 @@ class Runner:
         self.is_recurrent = any(kind.recurrent_module for kind in kinds)
         self.cache, self.states = KeyValueCache(), StateCache()
         self._position_axes = local.encoder.family.position_axes  # type: ignore[union-attr]
-        self.model = self._view(local.model)
+        # Another thread may switch the adapters of the caller's model before the compiled view is made.
+        self._source = inference_view(local.model)
+        self.model = self._view()
         inner = without_adapters(self.model)
         use_fast_vision_attention(inner)
         pack_weights(inner)
@@ -69,8 +71,8 @@ class Runner:
         steps = 0 if local.config.compile_config else STEPS_BEFORE_COMPILING
         self._steps_before_compiling = steps if may_compile and self.device.type == "cpu" else math.inf
 
-    def _view(self, model: PreTrainedModel) -> PreTrainedModel:
-        view = inference_view(model)
+    def _view(self) -> PreTrainedModel:
+        view = inference_view(self._source)
         # Undoing it breaks reference cycles, which would keep the packed weights until garbage is next collected.
         weakref.finalize(self, delegate_attention(without_adapters(view), self.kinds).close)
         return view
@@ -147,8 +149,7 @@ class Runner:
             return self._decode(inputs, key_length)
         if self._compiled is not None:
             return self._decode(inputs, key_length, self._compiled)
-        # Not of the caller's model, on which another thread may have switched adapters since.
-        view, states = self._view(self.model), self.states.save(0)
+        view, states = self._view(), self.states.save(0)
         without_adapters(view).set_output_embeddings(self._head)
         compile_layers(without_adapters(view))
         try:
