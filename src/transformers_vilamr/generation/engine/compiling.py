@@ -28,7 +28,8 @@ class _MatrixVector(nn.Module):
         self.weight, self.bias = layer.weight, layer.bias  # PEFT reads the weight, and casts inputs to its type.
         self.values, self.scales = layer.weight.data, torch.tensor(1.0)
         if is_int8(layer):
-            self.values, self.scales = levels_and_scales(layer)
+            levels, self.scales = levels_and_scales(layer)
+            self.values = levels.half()  # On AVX2 the compiled code widens int8 eight times slower than float16.
         elif self.values.dtype == torch.float32 and (scale := float16_scale(self.values)):
             self.values, self.scales = (self.values * scale).half(), torch.tensor(1 / scale)
 
