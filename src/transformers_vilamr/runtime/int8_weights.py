@@ -1,7 +1,8 @@
 """
 Kernels for bitsandbytes' int8 layers on an x86 CPU, where its own are several times slower than float32.
 
-Many tokens at once are bound by arithmetic, so they are quantised too. A few are bound by reading the weights.
+An image's many tokens are bound by arithmetic, so the towers' inputs are quantised too. A language model's are not:
+they have outliers, and rounding them moves its predictions four times as far as rounding the towers' does.
 """
 
 import functools
@@ -26,13 +27,14 @@ def levels_and_scales(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class Int8Forward:
-    def __init__(self, layer: nn.Linear) -> None:
+    def __init__(self, layer: nn.Linear, may_round_inputs: bool) -> None:
+        self._may_round_inputs = may_round_inputs
         self._levels, self._scales = levels_and_scales(layer)
         self._bias = torch.zeros(()) if layer.bias is None else layer.bias.float()
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         values = input.float()
-        if input.shape[:-1].numel() < _FEWEST_QUANTISED_TOKENS:
+        if not self._may_round_inputs or input.shape[:-1].numel() < _FEWEST_QUANTISED_TOKENS:
             output, scales = torch.ops.quantized.linear_dynamic_fp16(values, self._for_few), self._scales
         else:
             # Each token has a scale of its own, so it does not depend on the others.

@@ -105,9 +105,10 @@ def pack_weights(view: nn.Module) -> None:
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     if not (has_onednn and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
         return
-    int8_layers: Any = (layer for layer in view.modules() if is_int8(layer) and layer.weight.is_cpu)
+    int8_layers: Any = [layer for layer in view.modules() if is_int8(layer) and layer.weight.is_cpu]
+    in_decoder = set(view.get_decoder().modules() if int8_layers else ())  # type: ignore[operator]
     for layer in int8_layers:
-        layer.forward = Int8Forward(layer)
+        layer.forward = Int8Forward(layer, may_round_inputs=layer not in in_decoder)
     # PEFT takes such an adapter out of a layer's weights at its next call, when a sibling may have packed them.
     if any(getattr(layer, "merged_adapters", None) and layer.disable_adapters for layer in view.modules()):
         return
