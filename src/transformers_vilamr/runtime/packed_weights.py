@@ -13,6 +13,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 from torch.nn import functional as F
+from transformers import PreTrainedModel
 
 from .devices import free_memory, has_fast_bfloat16
 from .int8_weights import Int8Forward, is_int8
@@ -106,7 +107,7 @@ def pack_weights(view: nn.Module) -> None:
     if not (has_onednn and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
         return
     int8_layers: Any = [layer for layer in view.modules() if is_int8(layer) and layer.weight.is_cpu]
-    in_decoder = set(view.get_decoder().modules() if int8_layers else ())  # type: ignore[operator]
+    in_decoder = set(view.get_decoder().modules() if isinstance(view, PreTrainedModel) else ())
     for layer in int8_layers:
         layer.forward = Int8Forward(layer, may_round_inputs=layer not in in_decoder)
     # PEFT takes such an adapter out of a layer's weights at its next call, when a sibling may have packed them.
