@@ -89,7 +89,7 @@ def merge(base: str, adapter: Path, folder: Path) -> None:
 
 
 def generate(model: hf.PreTrainedModel, processor: hf.ProcessorMixin, rows: list[dict], strategy: str) -> None:
-    generation.stock_replies(model, processor, generation.Work("", "", rows, strategy), batch_size=16)
+    generation.stock_replies(model, processor, generation.Workload("", rows, strategy), batch_size=16)
 
 
 def train(name: str, rows: list[dict], folder: Path, settings: dict) -> None:

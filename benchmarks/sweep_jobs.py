@@ -26,8 +26,8 @@ for module in ("matplotlib.figure", "openai"):
 
 DATA_IMPORTS = "import datasets, PIL.Image"
 MODEL_IMPORTS = "import timm; from transformers import AutoProcessor, Idefics3ForConditionalGeneration"
-TOKENS = {"max_new_tokens": 16, "max_description_tokens": generation.DESCRIPTION_TOKENS}
-TOKEN_OPTIONS = ["--max-new-tokens", 16, "--max-description-tokens", generation.DESCRIPTION_TOKENS]
+TOKENS = {"max_new_tokens": 16, "max_description_tokens": generation.Workload.max_description_tokens}
+TOKEN_OPTIONS = ["--max-new-tokens", 16, "--max-description-tokens", generation.Workload.max_description_tokens]
 
 
 @dataclasses.dataclass
