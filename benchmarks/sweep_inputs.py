@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 import functools
-import io
 import json
 import multiprocessing
 import os
@@ -15,7 +14,6 @@ from typing import NamedTuple
 
 import curation
 import workloads
-from PIL import Image
 
 import transformers_vilamr as vilamr
 from transformers_vilamr.constants import DEFAULT_CONV_TOWER, DEFAULT_DONOR
@@ -131,10 +129,7 @@ class Inputs:
 
 
 def _write_images(shape: Shape, folder: Path) -> list[Path]:
-    picture = workloads.made_up_photo(0, shape.size)
     paths = [folder / f"{index}.{shape.suffix}" for index in range(shape.images)]
-    file_format = Image.registered_extensions()[paths[0].suffix]
-    picture.save(file := io.BytesIO(), file_format, **curation.SAVED_WITH[shape.suffix])
-    for path in paths:
-        path.write_bytes(file.getvalue())
+    for seed, path in enumerate(paths):
+        workloads.made_up_photo(seed, shape.size).save(path, **curation.SAVED_WITH[shape.suffix])
     return paths

@@ -62,7 +62,7 @@ def test_the_figures_are_those_of_the_run(opened):
     assert (full, empty) == (page.locator(".track").first.evaluate("track => track.clientWidth"), 0)
     assert texts(page, ".matrix th") == ["cat", "dog", "(unreadable)", "Recall, %", "cat", "dog"]
     assert texts(page, ".matrix tbody td") == ["2", "1", "", "66.7", "", "", "1", "0.0"]
-    assert texts(page, "#cost tbody td") == ["5.0", "30.0", "–", "3.0 min", "45.000", "cod 4"]
+    assert texts(page, "#cost tbody td") == ["5.0", "30.0", "\N{EN DASH}", "3.0 min", "45.000", "cod 4"]
     page.click("#settings summary")
     assert texts(page, "#settings tr") == ["options.seed 7"]
 
