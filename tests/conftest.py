@@ -31,6 +31,12 @@ def shared_data():
     return SHARED_DATA
 
 
+@pytest.fixture
+def photo(tmp_path):
+    tiny.image().save(tmp_path / "photo.png")
+    return tmp_path / "photo.png"
+
+
 @pytest.fixture(scope="session")
 def clips(tmp_path_factory):
     """Ten 8 kHz WAV files, each a chord of its own pitch and length."""

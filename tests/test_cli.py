@@ -24,12 +24,6 @@ def run(*arguments):
 
 
 @pytest.fixture
-def photo(tmp_path):
-    tiny.image().save(tmp_path / "photo.png")
-    return tmp_path / "photo.png"
-
-
-@pytest.fixture
 def data(photo):
     rows = [json.dumps(row | {"images": [photo.name]}) for row in pooled_rows()]
     (photo.parent / "train.jsonl").write_text("\n".join(rows))

@@ -33,12 +33,6 @@ def adapter(parts, tmp_path_factory):
 
 
 @pytest.fixture
-def photo(tmp_path):
-    tiny.image().save(tmp_path / "photo.png")
-    return tmp_path / "photo.png"
-
-
-@pytest.fixture
 def questions(photo):
     photo.with_name("test.jsonl").write_text(json.dumps({"image": photo.name, "question": "Why?", "answer": "So."}))
     return photo.with_name("test.jsonl")
